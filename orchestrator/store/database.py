@@ -1,0 +1,183 @@
+"""Connections to PostgreSQL. Our SQL writes `ns.` wherever the namespace's schema belongs."""
+
+import asyncio
+import contextlib
+import functools
+import re
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+import asyncpg
+
+from orchestrator.errors import InvalidInput
+from orchestrator.settings import Settings
+
+if TYPE_CHECKING:
+    Connection: TypeAlias = asyncpg.Connection[asyncpg.Record]
+else:
+    Connection = asyncpg.Connection
+Row: TypeAlias = asyncpg.Record
+
+_OUTAGES = (
+    OSError,
+    TimeoutError,
+    asyncpg.PostgresConnectionError,
+    asyncpg.OperatorInterventionError,
+    asyncpg.InsufficientResourcesError,
+    asyncpg.ReadOnlySQLTransactionError,  # a primary that a failover has demoted
+    asyncpg.IdleInTransactionSessionTimeoutError,
+    asyncpg.InternalClientError,  # the server's goodbye arrived between two statements
+)
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the server, not the statement, is at fault. The statement may or may not have taken effect."""
+    lost_connection = type(error) is asyncpg.InterfaceError and "closed" in str(error)
+    return lost_connection or isinstance(error, _OUTAGES)
+
+
+def is_transient(error: BaseException) -> bool:
+    """An outage, a deadlock or a serialization failure: the same statement can be tried again."""
+    return is_outage(error) or isinstance(error, asyncpg.TransactionRollbackError)
+
+
+@functools.lru_cache(maxsize=4096)
+def qualify(sql: str, namespace: str) -> str:
+    return re.sub(r"\bns\.", f'"{namespace}".', sql)
+
+
+class Queries:
+    """Runs our SQL on one connection. Store functions take this, so they work in and out of transactions."""
+
+    def __init__(self, connection: Connection, namespace: str) -> None:
+        self.connection = connection
+        self.namespace = namespace
+
+    async def fetch(self, sql: str, *args: Any) -> list[Row]:
+        return await self.connection.fetch(qualify(sql, self.namespace), *args)
+
+    async def fetchrow(self, sql: str, *args: Any) -> Row | None:
+        rows = await self.fetch(sql, *args)
+        return rows[0] if rows else None
+
+    async def fetchval(self, sql: str, *args: Any) -> Any:
+        rows = await self.fetch(sql, *args)
+        return rows[0][0] if rows else None
+
+    async def execute(self, sql: str, *args: Any) -> None:
+        await self.fetch(sql, *args)
+
+
+class Database(Queries):
+    """A pool, opened lazily. Each statement takes any free connection; `transaction()` holds one."""
+
+    def __init__(self, settings: Settings, *, url: str | None = None, name: str = "orchestrator") -> None:
+        self._url = url or settings.database_url
+        if not self._url:
+            raise InvalidInput(
+                "No database is configured. Set ORCHESTRATOR_DATABASE_URL, or run `orchestrator dev APP` "
+                "in this folder for a private one."
+            )
+        if not self._url.startswith(("postgresql://", "postgres://")):
+            raise InvalidInput("The database URL must look like postgresql://user:password@host:5432/name.")
+        self.settings = settings
+        self.namespace = settings.namespace
+        self.application_name = name
+
+    async def __aenter__(self) -> Self:
+        self._pool = await asyncpg.create_pool(
+            min_size=0, max_size=self.settings.database_connections, connect=self.connect, reset=_keep_session
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(self._pool.close(), 1)
+        finally:
+            self._pool.terminate()
+
+    async def connect(self, *_: Any, **__: Any) -> Connection:
+        """A connection outside the pool, which the caller closes. JSON columns take and give Python values."""
+        from pydantic_core import from_json, to_json
+
+        connection: Connection = await asyncpg.connect(
+            self._url,
+            timeout=min(10, self.settings.database_timeout),
+            command_timeout=self.settings.database_timeout,
+            statement_cache_size=0 if self.settings.pgbouncer else 256,
+            max_cached_statement_lifetime=0,
+            server_settings={"application_name": self.application_name},
+        )
+        await connection.set_type_codec(
+            "json", schema="pg_catalog", format="binary", encoder=to_json, decoder=from_json
+        )
+        await connection.set_type_codec(
+            "jsonb",
+            schema="pg_catalog",
+            format="binary",
+            encoder=lambda value: b"\x01" + to_json(value),
+            decoder=lambda data: from_json(data[1:]),
+        )
+        return connection
+
+    @contextlib.asynccontextmanager
+    async def acquire(self) -> AsyncIterator[Connection]:
+        connection: Any = await self._pool.acquire()
+        try:
+            yield connection
+        except (TimeoutError, asyncio.CancelledError):
+            # A silent server would not answer the clean-up either.
+            with contextlib.suppress(asyncpg.InterfaceError):
+                connection.terminate()
+            raise
+        finally:
+            await self._pool.release(connection)
+
+    @contextlib.asynccontextmanager
+    async def transaction(self) -> AsyncIterator[Queries]:
+        async with self.acquire() as connection:
+            await connection.execute("BEGIN")
+            try:
+                yield Queries(connection, self.namespace)
+            except Exception as error:
+                if not is_outage(error):
+                    await connection.execute("ROLLBACK")
+                raise
+            if await connection.execute("COMMIT") != "COMMIT":
+                raise asyncpg.InFailedSQLTransactionError("A statement failed and its error was swallowed.")
+
+    async def fetch(self, sql: str, *args: Any) -> list[Row]:
+        async with self.acquire() as connection:
+            return await connection.fetch(qualify(sql, self.namespace), *args)
+
+
+class Session(Queries):
+    """One connection for a hot loop, which saves the pool's cost. It reconnects on the call after an outage."""
+
+    def __init__(self, database: Database) -> None:
+        self.namespace = database.namespace
+        self._database = database
+        self._open: Connection | None = None
+
+    async def connected(self) -> Connection:
+        if self._open is None or self._open.is_closed():
+            self._open = await self._database.connect()
+        return self._open
+
+    async def fetch(self, sql: str, *args: Any) -> list[Row]:
+        try:
+            return await (await self.connected()).fetch(qualify(sql, self.namespace), *args)
+        except BaseException as error:
+            if is_outage(error) or not isinstance(error, Exception):
+                self.close()
+            raise
+
+    def close(self) -> None:
+        if self._open is not None:
+            self._open.terminate()
+            self._open = None
+
+
+async def _keep_session(_: Any) -> None:
+    """Replaces the pool's reset, which costs a round trip. Our SQL changes no session state."""
