@@ -90,7 +90,7 @@ class Cluster:
 
     def _clear_earlier_server(self, folder: int) -> None:
         deadline = time.monotonic() + _PATIENCE
-        if not try_lock(folder) and (lines := self._pid_file()):
+        if not try_lock(folder) and (lines := self._pid_file()) and _is_postgres(lines[0]):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(int(lines[0]), signal.SIGINT)
         while not try_lock(folder):
@@ -119,3 +119,11 @@ class Cluster:
 
 def _path(folder: Path, descriptor: int) -> str:
     return f"{_DESCRIPTORS}/{descriptor}" if os.path.isdir(_DESCRIPTORS) else str(folder)
+
+
+def _is_postgres(pid: str) -> bool:
+    """Backends can outlive their server, whose pid may by then be a stranger's. Without /proc we only wait."""
+    try:
+        return Path("/proc", pid, "comm").read_text() == "postgres\n"
+    except OSError:
+        return False

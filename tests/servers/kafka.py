@@ -20,6 +20,7 @@ from .ports import free_port
 from .proxy import StallingProxy
 from .tools import kafka_classpath, require, run
 
+_SETTING = "ORCHESTRATOR_TEST_KAFKA_SERVERS"
 _CLUSTER_ID = "aGVhcnRiZWF0LXRlc3RzIQ"
 _QUICK_START = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
 
@@ -28,7 +29,7 @@ _QUICK_START = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
 def provide_kafka() -> Iterator[str]:
     """The bootstrap servers of the configured cluster, else of a container, else of a local process."""
     require("kcat")
-    if servers := os.environ.get("ORCHESTRATOR_TEST_KAFKA_SERVERS"):
+    if servers := os.environ.get(_SETTING):
         yield servers
     elif docker_answers():
         with kafka_container(free_port(), _common_properties(1)) as servers:
@@ -37,6 +38,14 @@ def provide_kafka() -> Iterator[str]:
     else:
         with LocalKafka() as kafka:
             yield kafka.servers
+
+
+def install_kafka() -> None:
+    """Installs now whatever `provide_kafka` would install on first use."""
+    require("kcat")
+    if not os.environ.get(_SETTING) and not docker_answers():
+        require("java")
+        kafka_classpath()
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def require(*programs: str) -> None:
         if not missing:
             return
         if shutil.which("apt-get") and (os.geteuid() == 0 or shutil.which("sudo")):
-            sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
+            sudo = [] if os.geteuid() == 0 else ["sudo"]
             apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-o", "DPkg::Lock::Timeout=120"]
             run(*apt, "update")
             run(*apt, "install", "--yes", "--no-install-recommends", *(_APT[program] for program in missing))

@@ -1,0 +1,5 @@
+"""Installs the servers' tools ahead of the suite, where a slow download counts against no test's time limit."""
+
+from .kafka import install_kafka
+
+install_kafka()
