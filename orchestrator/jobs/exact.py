@@ -70,6 +70,8 @@ def _to_json(value: Any) -> Any:
             return convert(value)
     if hasattr(kind, "model_dump"):  # By alias, which is what the model validates.
         return _to_json(value.model_dump(by_alias=True, round_trip=True))
+    if hasattr(kind, "keys") and hasattr(kind, "items"):  # asyncpg's Record is not registered as a Mapping.
+        return _mapping(value)
     if dataclasses.is_dataclass(kind):
         return _mapping({field.name: getattr(value, field.name) for field in dataclasses.fields(kind)})
     name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")

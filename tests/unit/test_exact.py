@@ -13,6 +13,7 @@ from zoneinfo import ZoneInfo
 import pydantic
 import pytest
 from asyncpg.pgproto import pgproto
+from asyncpg.protocol.protocol import _create_record
 
 from orchestrator.errors import InvalidInput
 from orchestrator.jobs.exact import decode, encode
@@ -129,6 +130,7 @@ def test_richer_types_become_plain_ones() -> None:
     account = Account(accountId=UUID(int=1), colour=Colour.RED)
     assert Account.model_validate(decode(encode(account))) == account
     assert decode(encode([Colour.RED, Point(Decimal(1))])) == ["red", {"x": Decimal(1)}]
+    assert encode(_create_record({"id": 0, "name": 1}, (1, "Ann"))) == '{"id":1,"name":"Ann"}'
     assert encode(pgproto.UUID(str(UUID(int=1)))) == encode(UUID(int=1))
 
 
