@@ -103,7 +103,9 @@ def _json_items(text: str, names: list[str]) -> list[Any]:
     try:
         if one_per_line:
             # As one array, with every line where it was, so that an error's position holds.
-            return list(json.loads("[" + re.sub(r"(?<=[\]}])(?=[ \t]*\n\s*\S)", ",", text) + "]"))
+            body = text.lstrip()
+            items = re.sub(r"\n(?=[ \t]*[\[{])", ",\n", body)
+            return list(json.loads(f"{text[: len(text) - len(body)]}[{items}]"))
         document = json.loads(text)
     except json.JSONDecodeError as error:
         raise _refuse(error.lineno, f"this is not valid JSON: {error.msg} at column {error.colno}.") from None
@@ -332,7 +334,7 @@ def _typed(values: list[str], line_of: Callable[[int], int], heading: str | None
     last = values[-1]
     if len(values) > 2 and re.search(r"^\D+$|\s", last) and all(map(str.isdecimal, values[:-1])):
         raise refuse(len(values) - 1, "may be a footer or an id. Delete the line.")
-    if any(f"\n{opening}" in joined for opening in ('="', "'", "\u201c", "\u2018")):
+    if any(quote in joined for quote in "\"'\u201c\u2018"):
         values = [match[match.lastindex or 0] if (match := _WRAPPED.fullmatch(value)) else value for value in values]
         return _as_integers(values) or values
     return values
