@@ -21,6 +21,24 @@ class Settings:
     namespace: str = "orchestrator"
 
     kafka_servers: str | None = None
+    kafka_security_protocol: str = "PLAINTEXT"
+    kafka_ca_file: str | None = None
+    kafka_cert_file: str | None = None
+    kafka_key_file: str | None = None
+    kafka_key_password: str | None = field(default=None, repr=False)
+    kafka_sasl_mechanism: str = "PLAIN"
+    kafka_username: str | None = None
+    kafka_password: str | None = field(default=None, repr=False)
+    kafka_token_provider: str | None = None  # `module:attribute` of a function that returns an OAUTHBEARER token
+    kafka_send_timeout: Seconds = 20.0
+    # The rest apply when a topic is created.
+    kafka_partitions: int = 0  # 0: eight for a work topic, four for status and commands
+    kafka_replication: int = 0  # 0: three, or every broker of a smaller cluster
+    kafka_commands_retention: Seconds = 7 * 86400.0
+    kafka_status_retention: Seconds = 7 * 86400.0
+    kafka_dead_letter_retention: Seconds = 30 * 86400.0
+    kafka_work_retention: Seconds = 86400.0
+    kafka_heartbeat_retention: Seconds = 3600.0
 
     heartbeat: Seconds = 1.0
     lease: Seconds = 15.0

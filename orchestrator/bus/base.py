@@ -3,11 +3,11 @@
 Topics are named without the namespace here: `status`, `work.default`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Literal, NamedTuple, Protocol
 
-from orchestrator.errors import Unavailable
+from orchestrator.errors import InvalidInput, Unavailable
 
 COMMANDS = "commands"
 HEARTBEAT = "heartbeat"
@@ -46,12 +46,43 @@ class BusUnavailable(Unavailable):
     """The broker or a topic is missing, or a send was not acknowledged in time. It may still have been stored."""
 
 
+MAX_VALUE_BYTES = 1_000_000
+"""Leaves room for the key and headers under a Kafka broker's default limit of 1 MiB."""
+
+
+class MessageTooLarge(InvalidInput):
+    """Nothing in the publish was sent, and sending it again will not help."""
+
+
+def check_sizes(topic: str, messages: Sequence[Message]) -> None:
+    for _, value, _ in messages:
+        if value is not None and len(value) > MAX_VALUE_BYTES:
+            raise MessageTooLarge(f"A message for {topic!r} is {len(value):,} bytes. The limit is {MAX_VALUE_BYTES:,}.")
+
+
 class Consumer(Protocol):
     async def poll(self, timeout: float) -> list[Record]:
         """Returns as soon as there are records, in order per partition. An outage gives an empty list."""
 
     async def commit(self, offsets: Mapping[Partition, int]) -> None:
         """Stores the next offset to read. Best effort and bounded: after a failure, records come again."""
+
+    @property
+    def assignment(self) -> frozenset[Partition]:
+        """The partitions that this consumer reads now. Empty while it joins or its group rebalances."""
+
+    @property
+    def generation(self) -> int:
+        """Changes when positions are reset: uncommitted records will come again, and nothing is paused any more.
+
+        Read it straight after `poll`, whose records all belong to that generation.
+        """
+
+    def pause(self, partitions: Iterable[Partition]) -> None:
+        """Keeps these partitions out of `poll`, which must go on being called. Unassigned ones are ignored."""
+
+    def resume(self, partitions: Iterable[Partition]) -> None:
+        """Goes on from the record after the last that `poll` returned."""
 
 
 class Bus(Protocol):
@@ -64,10 +95,19 @@ class Bus(Protocol):
     async def publish(self, topic: str, messages: Sequence[Message]) -> None:
         """Returns once all are stored, in order per key. Raises `BusUnavailable` within a bounded time."""
 
+    async def end_offsets(self, topic: str) -> dict[Partition, int]:
+        """Where each partition's next record will be. Raises `BusUnavailable` within a bounded time."""
+
     def consume(
-        self, topics: Sequence[str], *, group: str | None, start: Literal["earliest", "latest"]
+        self,
+        topics: Sequence[str],
+        *,
+        group: str | None,
+        start: Literal["earliest", "latest"],
+        offsets: Mapping[Partition, int] | None = None,
     ) -> AbstractAsyncContextManager[Consumer]:
         """Members of a group share its partitions and offsets; with no group, one reads everything.
 
         `start` applies where there is no stored offset.
+        `offsets` takes its place for the partitions that it names.
         """
