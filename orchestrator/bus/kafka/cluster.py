@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 from aiokafka.client import AIOKafkaClient
 from aiokafka.conn import collect_hosts, create_conn
-from aiokafka.errors import KafkaError
+from aiokafka.errors import KafkaError, UnknownTopicOrPartitionError
 from aiokafka.protocol.metadata import MetadataRequest
 
 from orchestrator.bus.base import BusUnavailable, Partition
@@ -150,6 +150,8 @@ async def _update_metadata(client: Any, metadata: Any, topics: Iterable[str]) ->
                 asked = set(topics)
                 reply = await client.send(broker.nodeId, MetadataRequest(list(asked), allow_auto_topic_creation=False))
             if reply.brokers:
+                # aiokafka would log an error for each topic that is yet to be created.
+                reply.topics = [topic for topic in reply.topics if topic[0] != UnknownTopicOrPartitionError.errno]
                 metadata.update_metadata(reply)
                 return True
     return False

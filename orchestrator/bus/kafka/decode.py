@@ -87,7 +87,7 @@ def _records(partition: Partition, batch: DefaultRecordBatch) -> list[Record]:
 
 def _read_singly(partition: Partition, header: _Header, data: bytes) -> list[Record]:
     """aiokafka cannot step over a header name that is not UTF-8, so each record becomes a batch of its own."""
-    body = _DECOMPRESS[header.attributes & _CODEC](data[_HEADER.size :])
+    body = bytes(_DECOMPRESS[header.attributes & _CODEC](data[_HEADER.size :]))
     alone = header._replace(attributes=header.attributes & ~_CODEC, records=1)
     records: list[Record] = []
     start = 0
