@@ -20,6 +20,8 @@ from orchestrator.bus.kafka.inbox import Inbox
 log = logging.getLogger(__name__)
 
 _OPEN_TIMEOUT = 2.0
+_CHECK_INTERVAL = 2.0
+_MISSING_TOPIC_INTERVAL = 0.25
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 # Longer than the loss of one broker stalls a cluster. A new client also finds brokers whose addresses have all changed.
 _SILENCE = 20.0
@@ -155,7 +157,10 @@ class KafkaConsumer:
                 fetcher.follow_leaders()
                 changed = asyncio.create_task(self._changed.wait())
                 try:
-                    await asyncio.wait([changed, *fetcher.tasks], timeout=2, return_when=asyncio.FIRST_COMPLETED)
+                    patience = _MISSING_TOPIC_INTERVAL if self._problem else _CHECK_INTERVAL
+                    await asyncio.wait([changed, *fetcher.tasks], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+                    if self._problem and not changed.done():
+                        client.force_metadata_update()
                 finally:
                     changed.cancel()
         finally:
