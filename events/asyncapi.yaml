@@ -146,9 +146,9 @@ components:
       examples:
       - payload:
           type: Heartbeat
-          id: '1799141400'
+          id: '2027-01-05T09:30:00+00:00'
           time: '2027-01-05T09:30:00.25Z'
-          slot: 1799141400
+          slot: '2027-01-05T09:30:00Z'
     Continuation:
       name: Continuation
       headers:
@@ -472,9 +472,10 @@ components:
           title: Time
           type: string
         slot:
-          description: 'The number of the beat: Unix time divided by the heartbeat interval.'
+          description: 'The time, snapped to the tick: 07:35:00 at 07:35:12 on a 5-minute tick.'
+          format: date-time
           title: Slot
-          type: integer
+          type: string
       required:
       - type
       - id

@@ -44,7 +44,19 @@ class Settings:
     lease: Seconds = 15.0
     job_grace: Seconds = 20.0
     shutdown_grace: Seconds = 20.0
+    max_depth: int = 50
+    max_scheduled_runs: int = 100
     retention: Seconds = 30 * 86400.0
+
+    webhooks: str | None = None
+
+    console_token: str | None = field(default=None, repr=False)
+    console_read_token: str | None = field(default=None, repr=False)
+    console_hosts: str | None = None
+
+    log_level: str = "info"
+    log_format: str | None = None
+    tracing: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"(?!pg_)[a-z][a-z0-9_-]{0,39}", self.namespace):
@@ -52,7 +64,7 @@ class Settings:
                 f"ORCHESTRATOR_NAMESPACE is {self.namespace!r}. Use up to 40 lower-case letters, digits, '_' or '-', "
                 "starting with a letter."
             )
-        for name in ("heartbeat", "lease", "database_timeout", "database_connections"):
+        for name in ("heartbeat", "lease", "database_timeout", "database_connections", "max_scheduled_runs"):
             if getattr(self, name) <= 0:
                 raise InvalidInput(f"ORCHESTRATOR_{name.upper()} must be greater than zero.")
 

@@ -22,7 +22,7 @@ class Heartbeat(_Event):
     """The clock event. It fires schedules and due retries."""
 
     type: Literal["Heartbeat"] = Field(default="Heartbeat", description="The kind of message.")
-    slot: int = Field(description="The number of the beat: Unix time divided by the heartbeat interval.")
+    slot: AwareDatetime = Field(description="The time, snapped to the tick: 07:35:00 at 07:35:12 on a 5-minute tick.")
 
 
 class Continuation(_Event):

@@ -135,9 +135,11 @@ class Database(Queries):
             await self._pool.release(connection)
 
     @contextlib.asynccontextmanager
-    async def transaction(self) -> AsyncIterator[Queries]:
+    async def transaction(self, *, may_idle: bool = False) -> AsyncIterator[Queries]:
+        """Unless it `may_idle`, the server ends it after a lease of silence, so a frozen process keeps no locks."""
+        limit = f"; SET LOCAL idle_in_transaction_session_timeout = {max(self.settings.lease, 2) * 1000:.0f}"
         async with self.acquire() as connection:
-            await connection.execute("BEGIN")
+            await connection.execute("BEGIN" if may_idle else "BEGIN" + limit)
             try:
                 yield Queries(connection, self.namespace)
             except Exception as error:

@@ -15,7 +15,9 @@ async def migrate(database: Database) -> list[str]:
     """Returns the names of the migrations that this call applied."""
     async with database.transaction() as queries:
         connection, namespace = queries.connection, database.namespace
-        await connection.execute("SELECT pg_advisory_xact_lock(hashtext($1))", f"{namespace} migrate", timeout=_PATIENCE)
+        await connection.execute(
+            "SELECT pg_advisory_xact_lock(hashtext($1))", f"{namespace} migrate", timeout=_PATIENCE
+        )
         # CREATE SCHEMA IF NOT EXISTS needs a privilege that the owner of a ready-made schema may lack.
         if not await queries.fetchval("SELECT true FROM pg_namespace WHERE nspname = $1", namespace):
             await queries.execute(f'CREATE SCHEMA "{namespace}"')

@@ -1,0 +1,74 @@
+"""What the commands that call the client share: the connection, `--json` and tables."""
+
+import asyncio
+import dataclasses
+import functools
+import json
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+import click
+
+from orchestrator.client import Client
+from orchestrator.errors import Unavailable
+from orchestrator.jobs.text import clean
+from orchestrator.store.database import is_outage
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def with_client(operation: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """Turns `async def command(client, ...)` into a click callback."""
+
+    async def connected(**arguments: Any) -> None:
+        async with Client() as client:
+            try:
+                await operation(client, **arguments)
+            except Exception as error:
+                if is_outage(error) and not isinstance(error, BrokenPipeError):
+                    raise Unavailable(f"Lost PostgreSQL: {clean(str(error)) or 'no answer in time'}") from error
+                raise
+
+    @functools.wraps(operation)
+    def callback(**arguments: Any) -> None:
+        asyncio.run(connected(**arguments))
+
+    return callback
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, datetime):
+        return value.isoformat().replace("+00:00", "Z")
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, default=_plain, indent=2))
+
+
+def cell(value: Any, limit: int = 2000) -> str:
+    """One line with no control characters, since users' text must not drive the terminal."""
+    if isinstance(value, datetime):
+        return value.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    return "-" if value is None else " ".join(clean(str(value), limit).split())
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]], *, empty: str) -> None:
+    """`empty` is printed instead when there are no rows, and should name the next command."""
+    lines = [[cell(value, 100) for value in row] for row in rows]
+    if not lines:
+        click.echo(empty)
+        return
+    lines.insert(0, [heading.upper() for heading in headings])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    click.echo("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+
+
+def print_fields(fields: Mapping[str, Any]) -> None:
+    """Leaves out those that are None."""
+    shown = {name: value for name, value in fields.items() if value is not None}
+    width = max(map(len, shown))
+    click.echo("\n".join(f"{name:<{width}}  {cell(value)}" for name, value in shown.items()))

@@ -1,0 +1,68 @@
+"""The life of a service's process: its logs, its loop and its signals."""
+
+import logging
+import os
+import signal
+from collections.abc import Awaitable, Callable
+
+import anyio
+import asyncpg
+import click
+import uvloop
+
+from orchestrator.errors import InvalidInput
+from orchestrator.jobs.text import clean
+from orchestrator.runtime import Runtime, alongside
+from orchestrator.services import open_runtime
+from orchestrator.settings import Settings
+
+log = logging.getLogger("orchestrator")
+
+port_option = click.option("--port", type=click.IntRange(0, 65535), help="Serve health and metrics on this port.")
+host_option = click.option("--host", default="127.0.0.1", show_default=True, help="The address for --port.")
+
+
+def kafka_settings() -> Settings:
+    """For a service in a process of its own, which the local bus cannot reach."""
+    settings = Settings.from_environment()
+    for value, variable in ((settings.database_url, "DATABASE_URL"), (settings.kafka_servers, "KAFKA_SERVERS")):
+        if not value:
+            raise InvalidInput(
+                f"Set ORCHESTRATOR_{variable}, or run everything in one process: `orchestrator dev APP`."
+            )
+    return settings
+
+
+def run_process(
+    settings: Settings,
+    name: str,
+    main: Callable[[Runtime], Awaitable[None]],
+    *,
+    host: str = "127.0.0.1",
+    port: int | None = None,
+) -> None:
+    """The first SIGTERM or Ctrl-C sets `runtime.stopping`. The second ends the process at once."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+
+    async def run() -> None:
+        async with open_runtime(settings, name) as runtime:
+
+            async def guarded() -> None:
+                await main(runtime)
+
+            await alongside(guarded(), _stop_on_signal(runtime))
+
+    try:
+        uvloop.run(run())
+    except (asyncpg.InvalidAuthorizationSpecificationError, asyncpg.InvalidCatalogNameError) as error:
+        raise InvalidInput(f"PostgreSQL refused: {clean(str(error))}. Check ORCHESTRATOR_DATABASE_URL.") from None
+
+
+async def _stop_on_signal(runtime: Runtime) -> None:
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async for number in signals:
+            if runtime.stopping.is_set():
+                os._exit(128 + number)
+            log.info("Stopping. Send the signal again to stop at once")
+            runtime.stopping.set()

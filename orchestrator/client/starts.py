@@ -1,0 +1,98 @@
+"""Starting runs."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.client.jobs import JobOperations
+from orchestrator.durations import Duration
+from orchestrator.errors import Conflict, InvalidInput
+from orchestrator.jobs.staging import Start
+from orchestrator.store import starts
+from orchestrator.store.database import Queries
+from orchestrator.store.runs import Run, get_run
+
+if TYPE_CHECKING:
+    from orchestrator.jobs.job import Job
+
+
+class StartOperations(JobOperations):
+    async def start(
+        self,
+        job: "str | Job[..., Any]",
+        params: Any = None,
+        *,
+        ids: Iterable[Any] | None = None,
+        id: str | None = None,
+        limit: int | None = None,
+        page_size: int | None = None,
+        start_at: datetime | None = None,
+        delay: Duration | None = None,
+        unique_key: str | None = None,
+        traceparent: str | None = None,
+        connection: Any = None,
+    ) -> Run:
+        """Returns once the run is stored. With an asyncpg `connection`, that is when its transaction commits.
+
+        A repeated `id`, or a `unique_key` that a live run of the job holds, starts nothing and returns that run.
+        """
+        options = {"id": id, "limit": limit, "page_size": page_size, "start_at": start_at, "unique_key": unique_key}
+        return (await self._start([Start.of(job, params, ids=ids, delay=delay, **options)], connection, traceparent))[0]
+
+    async def start_many(
+        self, job: "str | Job[..., Any]", params: Iterable[Any], *, id: str | None = None, connection: Any = None
+    ) -> list[Run]:
+        """One run for each set of parameters. All are checked first, and then stored 500 at a time.
+
+        To make it all or nothing, pass a `connection` that is in a transaction. To make it safe to repeat, pass
+        an `id`: the runs get the command ids `<id>:0`, `<id>:1` and so on.
+        """
+        requests = [Start.of(job, one, id=id and f"{id}:{number}") for number, one in enumerate(params)]
+        return await self._start(requests, connection, None) if requests else []
+
+    async def _start(self, requests: Sequence[Start], connection: Any, traceparent: str | None) -> list[Run]:
+        job = await self.job(requests[0].job)
+        try:
+            prepared = [starts.prepare(request, job, traceparent=traceparent) for request in requests]
+        except InvalidInput:
+            await self._catalog.refresh(older_than=0)  # A deploy may just have changed the job.
+            if (fresh := self._catalog[job.job]).definition == job.definition:
+                raise
+            prepared = [starts.prepare(request, fresh, traceparent=traceparent) for request in requests]
+        runs: list[Run] = []
+        async with self._queries(connection, atomic=prepared[0].ids is not None) as queries:
+            for first in range(0, len(prepared), starts.BATCH):
+                runs += await _store(queries, prepared[first : first + starts.BATCH])
+        return runs
+
+    @contextlib.asynccontextmanager
+    async def _queries(self, connection: Any, *, atomic: bool) -> AsyncIterator[Queries]:
+        if connection is not None:
+            async with connection.transaction() if atomic else contextlib.nullcontext():
+                yield Queries(connection, self.settings.namespace)
+        elif atomic:
+            async with self.database.transaction() as queries:
+                yield queries
+        else:
+            yield self.database
+
+
+async def _store(queries: Queries, batch: Sequence[starts.NewRun]) -> list[Run]:
+    at, refused = await starts.insert_runs(queries, batch)
+    runs = []
+    for new in batch:
+        row = new.row
+        if row.id not in refused:
+            runs.append(Run(row.id, row.job, at, at, row.total, row.command_id, row.unique_key))
+        elif (
+            holder := await starts.holder_of(queries, row.command_id, row.fingerprint, row.job, row.unique_key)
+        ) is None:
+            runs += await _store(queries, [new])
+        elif holder.by_command and not holder.same_payload:
+            raise Conflict(
+                f"The id {row.command_id!r} was used for another start, the run {holder.run_id}. Use a new id."
+            )
+        else:
+            runs.append(await get_run(queries, holder.run_id))
+    return runs

@@ -1,0 +1,90 @@
+"""Publishes the outbox in order, and deletes exactly what the bus has acknowledged."""
+
+import asyncio
+from collections import defaultdict
+from typing import Any
+
+from orchestrator.bus.base import DEAD_LETTER, STATUS, BusUnavailable, work_topic
+from orchestrator.bus.rendering import continuation_messages, status_messages
+from orchestrator.bus.wire import envelope
+from orchestrator.core.leader import Leader
+from orchestrator.runtime import Alarm, Runtime, alongside
+from orchestrator.store import outbox
+from orchestrator.store.catalog import Catalog
+from orchestrator.store.database import Session
+
+_STATUS_POLL = 0.05
+_WORK_POLL = 0.5
+_UNHEARD_WORK_POLL = 0.025  # PgBouncer passes no notifications.
+_DEAD_LETTER_POLL = 0.25
+
+
+class Relay:
+    """Each kind has a loop of its own, so that work never queues behind status events."""
+
+    def __init__(self, runtime: Runtime, leader: Leader, catalog: Catalog) -> None:
+        self._runtime, self._leader, self._catalog = runtime, leader, catalog
+        self._sessions = {kind: Session(runtime.database) for kind in ("work", "status", "dead-letter")}
+        self._work_alarm = Alarm()
+        self._listening: object = None
+
+    async def run(self) -> None:
+        repeat, pgbouncer = self._runtime.repeat, self._runtime.settings.pgbouncer
+        await alongside(
+            repeat(
+                "relay of work", self._relay_work, _UNHEARD_WORK_POLL if pgbouncer else _WORK_POLL, self._work_alarm
+            ),
+            repeat("relay of status", lambda: self._relay("status"), _STATUS_POLL),
+            repeat("relay of dead letters", lambda: self._relay("dead-letter"), _DEAD_LETTER_POLL),
+        )
+
+    async def flush(self) -> None:
+        while any(await asyncio.gather(self._relay("work"), self._relay("status"), self._relay("dead-letter"))):
+            pass
+
+    def close(self) -> None:
+        for session in self._sessions.values():
+            session.close()
+
+    async def _relay_work(self) -> bool:
+        if not self._runtime.settings.pgbouncer:
+            connection = await self._sessions["work"].connected()
+            if connection is not self._listening:
+                await outbox.listen_for_work(connection, self._runtime.settings.namespace, self._work_alarm.ring)
+                self._listening = connection
+        return await self._relay("work")
+
+    async def _relay(self, kind: outbox.Kind) -> bool:
+        if not self._leader.leads:
+            return False
+        session, bus = self._sessions[kind], self._runtime.bus
+        ids, events, more = await outbox.read_outbox(session, kind)
+        if not ids:
+            return False
+        try:
+            if kind == "work":
+                await self._publish_work(events)
+            elif kind == "status":
+                await bus.publish(STATUS, status_messages(events))
+            else:
+                await bus.publish(DEAD_LETTER, [envelope(event.encode()) for event in events])
+        except BusUnavailable:
+            if kind == "status":
+                await self._leader.resign()
+            raise
+        await outbox.delete_from_outbox(session, kind, ids)
+        return more
+
+    async def _publish_work(self, continuations: list[Any]) -> None:
+        """What cannot be sent is dropped: workers find those lanes in PostgreSQL, and other queues go on."""
+        by_job = defaultdict(list)
+        for continuation in continuations:
+            by_job[continuation[1]].append(continuation)
+        by_queue: dict[str, list[Any]] = defaultdict(list)
+        for job, group in by_job.items():
+            by_queue[(await self._catalog.get(job)).queue] += group
+        for queue, group in by_queue.items():
+            try:
+                await self._runtime.bus.publish(work_topic(queue), continuation_messages(group))
+            except BusUnavailable as error:
+                self._runtime.health.trouble("topics", error)

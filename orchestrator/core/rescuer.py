@@ -1,0 +1,47 @@
+"""Takes lanes back from workers whose lease has lapsed."""
+
+import logging
+import time
+
+import asyncpg
+
+from orchestrator.runtime import Runtime
+from orchestrator.store import workers
+
+log = logging.getLogger("orchestrator.core")
+
+
+class Rescuer:
+    """It waits for one whole lease of unbroken contact: workers could not renew while the database was away."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._lease = runtime, runtime.settings.lease
+        self._interval = min(0.5, self._lease / 6)
+        self._contact_since = self._last_contact = time.monotonic()
+
+    async def run(self) -> None:
+        await self._runtime.repeat("rescuer", self.run_once, self._interval)
+
+    async def run_once(self) -> bool:
+        database = self._runtime.database
+        try:
+            rescued = await workers.rescue_lanes(database)
+        except Exception:
+            self._last_contact = -self._lease
+            raise
+        if rescued:
+            log.warning("Took back %d lanes from lost workers", rescued)
+        now = time.monotonic()
+        if now - self._last_contact > self._lease / 2:
+            self._contact_since = now
+        self._last_contact = now
+        if now - self._contact_since < self._lease:
+            return False
+        lapsed = await workers.end_lapsed_workers(database)
+        for name, application_name in lapsed:
+            log.warning("The lease of the worker %s has lapsed", name)
+            try:
+                await workers.end_transactions_of(database, application_name)
+            except asyncpg.InsufficientPrivilegeError:
+                log.warning("Cannot end its transactions. Grant pg_signal_backend to core's role")
+        return bool(lapsed or rescued)

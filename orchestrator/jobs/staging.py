@@ -1,0 +1,143 @@
+"""Writes that wait for a commit. Pages, finish steps and subscribers all stage them this way."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Literal
+
+from orchestrator.durations import Duration, to_seconds
+from orchestrator.errors import InvalidInput
+from orchestrator.jobs.params import encode_params
+from orchestrator.jobs.sources import Columns, column_names
+
+if TYPE_CHECKING:
+    from orchestrator.jobs.job import Job
+
+NOBODY: Any = object()
+"""The owner of a row that belongs to no record."""
+
+
+@dataclass(slots=True)
+class Start:
+    """A request for a run. `params` is JSON text."""
+
+    job: str
+    params: str
+    ids: Sequence[Any] | None = None
+    id: str | None = None
+    limit: int | None = None
+    page_size: int | None = None
+    start_at: datetime | None = None
+    delay: float | None = None
+    unique_key: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        job: "str | Job[..., Any]",
+        params: Any = None,
+        *,
+        ids: Iterable[Any] | None = None,
+        delay: Duration | None = None,
+        **options: Any,
+    ) -> "Start":
+        if isinstance(ids, str | bytes):
+            raise InvalidInput("ids must be a list of ids, not one string.")
+        return cls(
+            job if isinstance(job, str) else job.name,
+            encode_params(params),
+            None if ids is None else list(ids),
+            delay=None if delay is None else to_seconds(delay, "delay"),
+            **options,
+        )
+
+
+@dataclass(slots=True)
+class Write:
+    """`target` is a table, SQL, a function or a job's name. `owners` has the key of each row's record."""
+
+    kind: Literal["update", "insert", "upsert", "execute", "write", "start"]
+    target: Any
+    rows: list[Any]
+    key: tuple[str, ...] = ()
+    owners: list[Any] = field(default_factory=list)
+
+    def only(self, keep: Callable[[Any], bool]) -> "Write":
+        """The rows whose owner passes."""
+        kept = [i for i, owner in enumerate(self.owners) if keep(owner)]
+        return Write(self.kind, self.target, [self.rows[i] for i in kept], self.key, [self.owners[i] for i in kept])
+
+
+class Staging:
+    """Nothing here touches the database. The writes are applied in order, in the transaction of the commit."""
+
+    _writes: list[Write]
+    _key: tuple[str, ...] = ()
+
+    def update(
+        self, table: str, rows: Iterable[Any], key: Columns | None = None, *, owner: Columns | None = None
+    ) -> None:
+        """Sets the given columns on the rows that match `key`, which defaults to the source's."""
+        self._stage(Write("update", table, _mappings(rows), self._match_columns(key)), owner)
+
+    def insert(
+        self, table: str, rows: Iterable[Any], key: Columns | None = None, *, owner: Columns | None = None
+    ) -> None:
+        """`key` or `owner` names the column that carries the record's key, where the source calls it otherwise."""
+        self._stage(Write("insert", table, _mappings(rows)), owner or key)
+
+    def upsert(
+        self, table: str, rows: Iterable[Any], key: Columns | None = None, *, owner: Columns | None = None
+    ) -> None:
+        """Inserts, or updates where `key` is taken. The table needs a unique index on `key`."""
+        self._stage(Write("upsert", table, _mappings(rows), self._match_columns(key)), owner)
+
+    def execute(self, sql: str, *args: Any) -> None:
+        """One statement, with `$1`, `$2`… bound to `args`."""
+        self._stage(Write("execute", sql, [args]), None)
+
+    def write(
+        self, fn: Callable[[Any, list[Any]], Awaitable[object]], rows: Iterable[Any], *, owner: Columns | None = None
+    ) -> None:
+        """Calls `fn(connection, rows)` with an asyncpg connection. It may be called again with fewer rows."""
+        self._stage(Write("write", fn, list(rows)), owner)
+
+    def start(
+        self,
+        job: "str | Job[..., Any]",
+        params: Any = None,
+        *,
+        ids: Iterable[Any] | None = None,
+        limit: int | None = None,
+        delay: Duration | None = None,
+        unique_key: str | None = None,
+    ) -> None:
+        """Starts a run, exactly once, if this commits."""
+        start = Start.of(job, params, ids=ids, limit=limit, delay=delay, unique_key=unique_key)
+        self._stage(Write("start", start.job, [start]), None)
+
+    def _match_columns(self, key: Columns | None) -> tuple[str, ...]:
+        return column_names(key) if key is not None else self._key or ("id",)
+
+    def _stage(self, write: Write, owner: Columns | None) -> None:
+        if write.rows:
+            write.owners = self._owners(write, owner)
+            self._writes.append(write)
+
+    def _owners(self, write: Write, owner: Columns | None) -> list[Any]:
+        return [NOBODY] * len(write.rows)
+
+
+def _mappings(rows: Iterable[Any]) -> list[dict[str, Any]]:
+    """Copies, so that a dict that the handler reuses does not change what it staged."""
+    if isinstance(rows, Mapping) or hasattr(rows, "model_dump"):
+        rows = [rows]
+    return [row.copy() if type(row) is dict else _mapping(row) for row in rows]
+
+
+def _mapping(row: Any) -> dict[str, Any]:
+    if hasattr(row, "model_dump"):
+        return dict(row.model_dump())
+    if hasattr(row, "keys"):
+        return dict(row)
+    raise InvalidInput(f"A row must be a dict or a pydantic model, not {type(row).__name__}.")

@@ -1,0 +1,220 @@
+-- The state changes of runs and lanes, each for a whole batch in one round trip.
+--
+-- A plan cached while these tables were empty would scan them once they are full. The hot functions therefore
+-- allow the planner nothing but look-ups by index.
+
+CREATE FUNCTION ns.status_of(r ns.runs) RETURNS ns.status LANGUAGE sql IMMUTABLE AS $$
+    SELECT ROW(r.id, r.job, r.command_id, r.phase, r.sequence, r.message, r.total, r.success, r.failed, r.skipped,
+               r.parent_id, r.schedule, r.traceparent, r.updated_at)::ns.status
+$$;
+
+-- The cursor in a continuation is for readers only; a worker takes it from the lane.
+CREATE FUNCTION ns.continuation_of(l ns.lanes) RETURNS ns.continuation LANGUAGE sql IMMUTABLE AS $$
+    SELECT ROW(l.run_id, l.job, l.lane, l.page, l.attempt,
+               CASE WHEN octet_length(l.cursor) <= 1000 THEN l.cursor END)::ns.continuation
+$$;
+
+CREATE FUNCTION ns.announce(statuses ns.status[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF statuses IS NOT NULL THEN
+        INSERT INTO ns.outbox (kind, size, statuses) VALUES ('status', cardinality(statuses), statuses);
+    END IF;
+END $$;
+
+CREATE FUNCTION ns.send_work(continuations ns.continuation[]) RETURNS int LANGUAGE plpgsql AS $$
+BEGIN
+    IF continuations IS NULL THEN
+        RETURN 0;
+    END IF;
+    INSERT INTO ns.outbox (kind, size, continuations) VALUES ('work', cardinality(continuations), continuations);
+    PERFORM pg_notify('ns.outbox', '');
+    RETURN cardinality(continuations);
+END $$;
+
+CREATE TYPE ns.new_run AS (
+    id uuid, job text, params text, plan text, total bigint, page_size int, command_id text, fingerprint text,
+    unique_key text, start_at timestamptz, delay float8, parent_id uuid, depth int, schedule text,
+    scheduled_for timestamptz, traceparent text
+);
+
+-- Leaves out, and returns as `refused`, the runs whose id, command id or uniqueness key is taken.
+CREATE FUNCTION ns.start_runs(new_runs ns.new_run[], OUT at timestamptz, OUT refused uuid[]) LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_nestloop = off SET jit = off AS $$
+DECLARE
+    statuses ns.status[];
+    continuations ns.continuation[];
+BEGIN
+    at := ns.clock();
+    WITH run AS (
+        INSERT INTO ns.runs AS r (id, created_at, updated_at, open_lanes, depth, job, state, phase, message, params,
+                                  total, command_id, fingerprint, unique_key, page_size, parent_id, schedule,
+                                  scheduled_for, traceparent)
+        SELECT n.id, at, at, 1, n.depth, n.job, 'running', 'Started', 'Started', n.params, n.total, n.command_id,
+               n.fingerprint, n.unique_key, n.page_size, n.parent_id, n.schedule, n.scheduled_for, n.traceparent
+        FROM unnest(new_runs) n
+        ON CONFLICT DO NOTHING
+        RETURNING r.id, ns.status_of(r) AS status
+    ), lane AS (
+        INSERT INTO ns.lanes AS l (run_id, lane, job, plan, state, due_at, reason)
+        SELECT n.id, 0, n.job, n.plan, CASE WHEN n.due_at > at THEN 'waiting' ELSE 'ready' END, greatest(n.due_at, at),
+               CASE WHEN n.due_at > at THEN 'Asked to start later' END
+        FROM (SELECT *, coalesce(start_at, at + delay * interval '1 second') AS due_at FROM unnest(new_runs)) n
+        JOIN run USING (id)
+        RETURNING l.state, ns.continuation_of(l) AS continuation
+    )
+    SELECT (SELECT array_agg(status) FROM run), (SELECT array_agg(continuation) FROM lane WHERE state = 'ready')
+    INTO statuses, continuations;
+    IF cardinality(statuses) IS DISTINCT FROM cardinality(new_runs) THEN
+        refused := ARRAY(SELECT id FROM unnest(new_runs) EXCEPT SELECT run_id FROM unnest(statuses));
+    END IF;
+    PERFORM ns.announce(statuses), ns.send_work(continuations);
+END $$;
+
+CREATE TYPE ns.wanted_lane AS (run_id uuid, lane int, page bigint, attempt int, token bigint);
+CREATE TYPE ns.claimed_lane AS (
+    token bigint, version bigint, step text, crashes int, plan text, cursor text, memo text, pending text,
+    page_state text, params text, page_size int, depth int, original_id uuid, scheduled_for timestamptz,
+    traceparent text
+);
+
+-- A claim is not flushed: if a crash loses it, the page's commit is fenced and the lane is still ready.
+CREATE FUNCTION ns.claim_lanes(claimant uuid, wanted ns.wanted_lane[]) RETURNS SETOF ns.claimed_lane LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off AS $$
+BEGIN
+    PERFORM set_config('synchronous_commit', 'off', true);
+    RETURN QUERY
+    UPDATE ns.lanes l SET state = 'running', token = w.token, worker = claimant, reason = NULL
+    FROM unnest(wanted) w,
+         LATERAL (SELECT r.state, r.params, r.page_size, r.depth, r.original_id, r.scheduled_for, r.traceparent
+                  FROM ns.runs r WHERE r.id = w.run_id OFFSET 0) r
+    WHERE l.run_id = w.run_id AND l.lane = w.lane AND l.page = w.page AND l.attempt = w.attempt
+      -- The same token again is a claim whose reply was lost. The CASE keeps the partial indexes out of the plan.
+      AND CASE WHEN l.token = w.token THEN true ELSE l.state = 'ready' END
+      AND r.state = 'running' AND l.job <> ALL (ARRAY(SELECT name FROM ns.jobs WHERE paused))
+    RETURNING l.token, l.version, l.step, l.crashes, l.plan, l.cursor, l.memo, l.pending, l.page_state, r.params,
+              r.page_size, r.depth, r.original_id, r.scheduled_for, r.traceparent;
+END $$;
+
+CREATE TYPE ns.ending AS (run_id uuid, phase text, message text);
+
+-- The caller holds the runs' locks and has seen that they are live. Stopping the lanes fences their holders.
+CREATE FUNCTION ns.end_runs(endings ns.ending[]) RETURNS void LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off AS $$
+DECLARE
+    moment timestamptz := ns.clock();
+    statuses ns.status[];
+    completed uuid[];
+    stopped uuid[];
+    marked uuid[];
+BEGIN
+    WITH run AS (
+        UPDATE ns.runs r
+        SET state = lower(e.phase), phase = e.phase, message = e.message, sequence = r.sequence + 1,
+            updated_at = moment, finished_at = moment, open_lanes = 0,
+            total = CASE e.phase WHEN 'Completed' THEN r.success + r.failed + r.skipped ELSE r.total END,
+            last_error = CASE e.phase WHEN 'Failed' THEN e.message ELSE r.last_error END
+        FROM unnest(endings) e WHERE r.id = e.run_id
+        RETURNING r.id, r.phase = 'Completed' AS done, r.failed = 0 AND r.watermark IS NOT NULL AS has_watermark,
+                  ns.status_of(r) AS status
+    )
+    SELECT array_agg(status), array_agg(id) FILTER (WHERE done), array_agg(id) FILTER (WHERE NOT done),
+           array_agg(id) FILTER (WHERE done AND has_watermark)
+    INTO statuses, completed, stopped, marked FROM run;
+    PERFORM ns.announce(statuses);
+    IF completed IS NOT NULL THEN
+        DELETE FROM ns.lanes WHERE run_id = ANY (completed);
+    END IF;
+    IF stopped IS NOT NULL THEN
+        UPDATE ns.lanes SET state = 'stopped', token = NULL, worker = NULL, reason = NULL,
+                            crashes = crashes + (state = 'running')::int  -- so that a replay knows it was interrupted
+        WHERE run_id = ANY (stopped) AND state <> 'done';
+    END IF;
+    IF marked IS NOT NULL THEN
+        INSERT INTO ns.watermarks
+        SELECT DISTINCT ON (job, watermark_key) job, watermark_key, watermark
+        FROM ns.runs WHERE id = ANY (marked) ORDER BY job, watermark_key, id DESC
+        ON CONFLICT (job, params_key) DO UPDATE SET watermark = excluded.watermark;
+    END IF;
+END $$;
+
+-- `round` is 1, then 2 and so on for further pages of the same run in one batch. `state` is the lane's next state:
+-- 'running' claims its next page. A null `phase` announces nothing; a null `page_state` keeps the stored one.
+CREATE TYPE ns.checkpoint AS (
+    round int, run_id uuid, lane int, token bigint, version bigint, state text, step text, page bigint, attempt int,
+    crashes int, cursor text, memo text, pending text, page_state text, delay float8, reason text, success int,
+    failed int, skipped int, pages int, phase text, message text, fatal text, max_failed bigint, has_finish boolean
+);
+
+-- `committed` has the tokens of the checkpoints that passed the fence. `halted` has the runs that must not go on.
+CREATE FUNCTION ns.commit_pages(run_ids uuid[], checkpoints ns.checkpoint[], rounds int,
+                                OUT committed bigint[], OUT halted uuid[]) LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off AS $$
+DECLARE
+    moment timestamptz := ns.clock();
+    statuses ns.status[];
+    endings ns.ending[];
+    finishing uuid[];
+BEGIN
+    halted := ARRAY(
+        SELECT id FROM (SELECT id, job, state FROM ns.runs WHERE id = ANY (run_ids) ORDER BY id FOR NO KEY UPDATE
+                        OFFSET 0) r
+        WHERE state = 'paused' OR job = ANY (ARRAY(SELECT name FROM ns.jobs WHERE paused)));
+    FOR this_round IN 1..rounds LOOP
+        WITH lane AS (
+            UPDATE ns.lanes l
+            SET state = CASE WHEN c.state = 'running' AND NOT c.held THEN 'ready' ELSE c.state END,
+                token = CASE WHEN c.held THEN l.token END, worker = CASE WHEN c.held THEN l.worker END,
+                due_at = CASE WHEN c.held THEN l.due_at ELSE moment + c.delay * interval '1 second' END,
+                version = l.version + 1, step = c.step, page = c.page, attempt = c.attempt, crashes = c.crashes,
+                cursor = c.cursor, memo = c.memo, pending = c.pending, reason = c.reason,
+                page_state = coalesce(c.page_state, l.page_state)
+            FROM (SELECT *, state = 'running' AND run_id <> ALL (halted) AS held FROM unnest(checkpoints)) c
+            WHERE c.round = this_round AND l.run_id = c.run_id AND l.lane = c.lane
+              AND l.token = c.token AND l.version = c.version
+            RETURNING c.run_id, c.token, c.state, c.success, c.failed, c.skipped, c.pages, c.phase, c.message,
+                      c.reason, c.fatal, c.max_failed, c.has_finish
+        ), run AS (
+            UPDATE ns.runs r
+            SET success = r.success + c.success, failed = r.failed + c.failed, skipped = r.skipped + c.skipped,
+                pages = r.pages + c.pages, open_lanes = r.open_lanes - (c.state = 'done')::int,
+                sequence = r.sequence + (c.phase IS NOT NULL)::int, phase = coalesce(c.phase, r.phase),
+                message = coalesce(c.message, r.message),
+                updated_at = CASE WHEN c.phase IS NULL THEN r.updated_at ELSE moment END
+            FROM lane c WHERE r.id = c.run_id
+            RETURNING r.id, c.token, c.phase, ns.status_of(r) AS status,
+                      r.open_lanes = 0 AND c.has_finish AND r.may_finish AS may_finish, r.open_lanes = 0 AS closed,
+                      CASE WHEN c.fatal IS NOT NULL THEN c.fatal
+                           WHEN r.failed > c.max_failed THEN 'More records failed than max_failed allows'
+                           WHEN r.open_lanes = 0 AND r.failed > 0 AND r.success = 0
+                               THEN concat('No record succeeded. ', r.last_error)
+                      END AS failure
+        )
+        SELECT committed || array_agg(token), array_agg(status) FILTER (WHERE phase IS NOT NULL),
+               array_agg(ROW(id, CASE WHEN failure IS NULL THEN 'Completed' ELSE 'Failed' END,
+                             coalesce(failure, 'Completed'))::ns.ending)
+                   FILTER (WHERE failure IS NOT NULL OR closed AND NOT may_finish),
+               array_agg(id) FILTER (WHERE failure IS NULL AND may_finish)
+        INTO committed, statuses, endings, finishing FROM run;
+        PERFORM ns.announce(statuses);
+        IF endings IS NOT NULL THEN
+            PERFORM ns.end_runs(endings);
+            halted := halted || ARRAY(SELECT run_id FROM unnest(endings) WHERE phase = 'Failed');
+        END IF;
+        IF finishing IS NOT NULL THEN
+            PERFORM ns.open_finish(finishing);
+        END IF;
+    END LOOP;
+END $$;
+
+-- The finish step takes over lane 0 once every lane is done.
+CREATE FUNCTION ns.open_finish(run_ids uuid[]) RETURNS void LANGUAGE sql AS $$
+    UPDATE ns.runs SET open_lanes = 1 WHERE id = ANY (run_ids);
+    WITH lane AS (
+        UPDATE ns.lanes l SET state = 'ready', step = 'finish', attempt = 1, due_at = ns.clock(), pending = NULL
+        WHERE run_id = ANY (run_ids) AND lane = 0 RETURNING ns.continuation_of(l) AS continuation
+    )
+    SELECT ns.send_work(array_agg(continuation)) FROM lane;
+$$;

@@ -1,0 +1,90 @@
+"""What the catalog says about users' tables."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from orchestrator.errors import InvalidInput, suggest
+from orchestrator.store.database import Connection
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+class Column(NamedTuple):
+    sql_type: str
+    """Without its length, because a cast to `varchar(10)` would cut a value that an assignment refuses."""
+    type_name: str
+    category: str
+    not_null: bool
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    sql_name: str
+    columns: dict[str, Column]
+    unique: list[frozenset[str]]
+
+    def column(self, name: str) -> Column:
+        if name not in self.columns:
+            raise InvalidInput(f"The table {self.name} has no column {name!r}.{suggest(str(name), self.columns)}")
+        return self.columns[name]
+
+    def is_unique(self, key: tuple[str, ...]) -> bool:
+        return any(index <= set(key) for index in self.unique)
+
+    def check_key(self, key: tuple[str, ...]) -> None:
+        """Paging by anything else would skip or repeat rows."""
+        for name in key:
+            if not self.column(name).not_null:
+                raise InvalidInput(f"The key {name} of {self.name} may be null. Make it NOT NULL, or choose another.")
+        if not self.is_unique(key):
+            raise InvalidInput(
+                f"The key ({', '.join(key)}) of {self.name} is not unique. Add a unique index on it, "
+                "or add the primary key to it, as in key=('created_at', 'id')."
+            )
+
+
+async def read_shape(connection: Connection, name: str) -> Shape:
+    sql_name = ".".join(map(quoted, name.split(".", 1)))
+    columns = await connection.fetch(
+        """
+        SELECT attname, format_type(atttypid, -1), coalesce(base.typname, t.typname), t.typcategory::text, attnotnull
+        FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_type base ON base.oid = t.typbasetype
+        WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped ORDER BY attnum
+        """,
+        sql_name,
+    )
+    if not columns:
+        tables = await connection.fetch("SELECT relname FROM pg_class WHERE relkind IN ('r', 'p') LIMIT 5000")
+        hint = (
+            suggest(name, (table[0] for table in tables)) or " Create it, or name it plainly, as in sales.Order Line."
+        )
+        raise InvalidInput(f"The table {name!r} does not exist.{hint}")
+    indexes = await connection.fetch(
+        """
+        SELECT ARRAY(SELECT attname::text FROM pg_attribute
+                     WHERE attrelid = indrelid AND attnum = ANY ((indkey::int2[])[:indnkeyatts - 1]))
+        FROM pg_index
+        WHERE indrelid = to_regclass($1) AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL
+        """,
+        sql_name,
+    )
+    by_name = {row[0]: Column(row[1], row[2], row[3], row[4]) for row in columns}
+    return Shape(name, sql_name, by_name, [frozenset(row[0]) for row in indexes])
+
+
+class Shapes:
+    """A cache for one database. Whoever meets an error clears it, since the table may have been altered."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Shape] = {}
+
+    async def get(self, connection: Connection, name: str) -> Shape:
+        if name not in self._known:
+            self._known[name] = await read_shape(connection, name)
+        return self._known[name]
+
+    def clear(self) -> None:
+        self._known.clear()

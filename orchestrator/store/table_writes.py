@@ -1,0 +1,130 @@
+"""Staged updates, inserts and upserts, as one statement for all their rows."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from orchestrator.errors import InvalidInput
+from orchestrator.jobs.staging import Write
+from orchestrator.store.database import Connection
+from orchestrator.store.shapes import Column, Shape, quoted
+
+_Rows = Sequence[dict[str, Any]]
+
+
+class BadRow(InvalidInput):
+    """Some row cannot be sent. Like a refusal by the database, it is narrowed down to its record."""
+
+
+async def write_rows(connection: Connection, shape: Shape, write: Write) -> list[int]:
+    """Returns the positions of an update's rows that matched nothing."""
+    unmatched: list[int] = []
+    for positions in _statements(write):
+        rows = [write.rows[position] for position in positions]
+        names = list(rows[0])
+        if not names or (write.kind == "update" and set(names) == set(write.key)):
+            raise BadRow(f"A row for {shape.name} has no column to write.")
+        by_row = any(shape.column(name).category == "A" for name in names)  # unnest would flatten an array
+        source, arrays = _source(shape, names, rows, by_row)
+        sql = _sql(shape, write, names, source)
+        if by_row:
+            await connection.executemany(sql, zip(*arrays, strict=True))
+        status = "" if by_row else await connection.execute(sql, *arrays)
+        if write.kind == "update" and not (status == f"UPDATE {len(rows)}" and shape.is_unique(write.key)):
+            unmatched += [positions[number - 1] for number in await _absent(connection, shape, write.key, rows)]
+    return unmatched
+
+
+def _statements(write: Write) -> Iterator[list[int]]:
+    """Groups the rows so that each group has the same columns and no key twice. A later row still wins."""
+    rows, positions = write.rows, list(range(len(write.rows)))
+    rounds = [positions]
+    if write.key:
+        try:
+            keys = list(map(itemgetter(*write.key), rows))
+            repeats = len(set(keys)) < len(keys)
+        except (KeyError, TypeError):
+            raise BadRow(f"A row for {write.target} lacks a usable {', '.join(write.key)}, its key.") from None
+        with contextlib.suppress(TypeError):  # Locking in key order avoids deadlocks; mixed types have no order.
+            positions = sorted(positions, key=keys.__getitem__)
+        rounds = _without_repeats(positions, keys) if repeats else [positions]
+    names = rows[0].keys()
+    if all(row.keys() == names for row in rows):
+        yield from rounds
+        return
+    for group in rounds:
+        by_columns: dict[frozenset[str], list[int]] = {}
+        for position in group:
+            by_columns.setdefault(frozenset(rows[position]), []).append(position)
+        yield from by_columns.values()
+
+
+def _without_repeats(positions: list[int], keys: list[Any]) -> list[list[int]]:
+    seen: dict[Any, int] = {}
+    rounds: dict[int, list[int]] = {}
+    for position in positions:
+        seen[keys[position]] = count = seen.get(keys[position], 0) + 1
+        rounds.setdefault(count, []).append(position)
+    return list(rounds.values())
+
+
+def _source(shape: Shape, names: Sequence[str], rows: _Rows, by_row: bool) -> tuple[str, list[list[Any]]]:
+    """A subquery that gives the rows under their own column names, with their position as `n`."""
+    arrays, places, values = [], [], []
+    for number, name in enumerate(names, 1):
+        column = shape.column(name)
+        array, as_text = _sendable(name, column, [row[name] for row in rows])
+        arrays.append(array)
+        places.append(f"${number}::{'text' if as_text else column.sql_type}{'' if by_row else '[]'}")
+        values.append(f"c{number}::{column.sql_type} AS c{number}")
+    rows_sql = f"(VALUES ({', '.join(places)}, 1))" if by_row else f"unnest({', '.join(places)}) WITH ORDINALITY"
+    aliases = ", ".join(f"c{number}" for number in range(1, len(names) + 1))
+    return f"(SELECT {', '.join(values)}, n FROM {rows_sql} given({aliases}, n)) v", arrays
+
+
+def _sendable(name: str, column: Column, values: list[Any]) -> tuple[list[Any], bool]:
+    """The values, and whether they go as text for PostgreSQL to read, as a date from a vendor's JSON must."""
+    if column.type_name in ("json", "jsonb"):
+        try:
+            return [None if value is None else to_json(value).decode() for value in values], True
+        except PydanticSerializationError as error:
+            raise BadRow(f"The value for {name} cannot be written as JSON: {error}") from None
+    kinds = set(map(type, values)) - {type(None)}
+    if column.category != "A" and any(hasattr(kind, "__len__") and not issubclass(kind, _SCALARS) for kind in kinds):
+        raise BadRow(f"The value for {name} is a collection, but the column is {column.sql_type}.")
+    if (
+        float in kinds
+        and column.type_name in ("int2", "int4", "int8")
+        and any(value % 1 for value in values if type(value) is float)
+    ):
+        raise BadRow(f"The value for {name} has a fraction, but the column is {column.sql_type}.")
+    return values, kinds == {str}
+
+
+_SCALARS = (str, bytes, bytearray, memoryview, tuple)
+
+
+def _matching(key: Sequence[str], names: Sequence[str]) -> str:
+    return " AND ".join(f"t.{quoted(name)} = v.c{names.index(name) + 1}" for name in key)
+
+
+def _sql(shape: Shape, write: Write, names: list[str], source: str) -> str:
+    others = [(quoted(name), number) for number, name in enumerate(names, 1) if name not in write.key]
+    if write.kind == "update":
+        assignments = ", ".join(f"{name} = v.c{number}" for name, number in others)
+        return f"UPDATE {shape.sql_name} t SET {assignments} FROM {source} WHERE {_matching(write.key, names)}"
+    values = ", ".join(f"c{number}" for number in range(1, len(names) + 1))
+    sql = f"INSERT INTO {shape.sql_name} ({', '.join(map(quoted, names))}) SELECT {values} FROM {source}"
+    if write.kind == "insert":
+        return sql
+    action = "UPDATE SET " + ", ".join(f"{name} = excluded.{name}" for name, _ in others) if others else "NOTHING"
+    return f"{sql} ON CONFLICT ({', '.join(map(quoted, write.key))}) DO {action}"
+
+
+async def _absent(connection: Connection, shape: Shape, key: tuple[str, ...], rows: _Rows) -> list[int]:
+    source, arrays = _source(shape, key, rows, by_row=False)
+    sql = f"SELECT n FROM {source} WHERE NOT EXISTS (SELECT FROM {shape.sql_name} t WHERE {_matching(key, key)})"
+    return [row[0] for row in await connection.fetch(sql, *arrays)]

@@ -1,0 +1,101 @@
+"""Workers' leases, and taking lanes back from those that let them lapse. Leases run on the real clock."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from orchestrator.store.database import Queries
+
+_BATCH = 1000
+
+# `{}` picks the lanes. Whether a crashed page runs again is for the next worker to say, since it knows the job.
+_TAKE_BACK = f"""
+    WITH lane AS (
+        UPDATE ns.lanes l
+        SET state = 'ready', token = NULL, worker = NULL, crashes = crashes + 1, due_at = ns.clock()
+        WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM ns.lanes WHERE state = 'running' AND {{}} LIMIT {_BATCH} FOR NO KEY UPDATE SKIP LOCKED))
+        RETURNING run_id, lane, page, attempt, ns.continuation_of(l) AS continuation
+    ), noted AS (
+        INSERT INTO ns.timeline (run_id, lane, page, attempt, event, message)
+        SELECT run_id, lane, page, attempt, 'Crashed', 'The worker was lost during this page' FROM lane
+    )
+    SELECT ns.send_work(array_agg(continuation)) FROM lane
+"""
+
+
+class Identity(NamedTuple):
+    name: str
+    application_name: str
+    jobs: list[str]
+    queues: list[str]
+    concurrency: int
+
+
+async def add_worker(queries: Queries, id: str, identity: Identity, lease: float) -> None:
+    await queries.execute(
+        """
+        INSERT INTO ns.workers (id, name, application_name, jobs, queues, concurrency, expires_at)
+        VALUES ($1, $2, $3, $4, $5, $6, clock_timestamp() + $7 * interval '1 second') ON CONFLICT DO NOTHING
+        """,
+        id,
+        *identity,
+        lease,
+    )
+
+
+class Renewal(NamedTuple):
+    newest_peer: datetime | None
+    """When the newest other worker started, of those that have had time to join the consumer group."""
+    has_strays: bool
+
+
+async def renew_lease(queries: Queries, id: str, lease: float, held: Sequence[int], last_token: int) -> Renewal | None:
+    """None if the lease lapsed and core has ended it."""
+    row = await queries.fetchrow(
+        """
+        UPDATE ns.workers me
+        SET expires_at = clock_timestamp() + $2 * interval '1 second', busy = cardinality($3::bigint[])
+        WHERE id = $1
+        RETURNING (SELECT max(started_at) FROM ns.workers w
+                   WHERE w.id <> $1 AND w.jobs && me.jobs AND w.started_at < clock_timestamp() - interval '1 second'),
+                  EXISTS (SELECT FROM ns.lanes
+                          WHERE state = 'running' AND worker = $1 AND token <= $4 AND token <> ALL ($3))
+        """,
+        id,
+        lease,
+        held,
+        last_token,
+    )
+    return Renewal(*row) if row else None
+
+
+async def release_strays(queries: Queries, id: str, held: Sequence[int], last_token: int) -> None:
+    """Lanes that the database takes for this worker's, and that no task of its holds."""
+    await queries.execute(_TAKE_BACK.format("worker = $1 AND token <= $3 AND token <> ALL ($2)"), id, held, last_token)
+
+
+async def remove_worker(queries: Queries, id: str) -> None:
+    await queries.execute(_TAKE_BACK.format("worker = $1"), id)
+    await queries.execute("DELETE FROM ns.workers WHERE id = $1", id)
+
+
+async def end_lapsed_workers(queries: Queries, *, everyone: bool = False) -> list[tuple[str, str]]:
+    """Returns each one's name and application name."""
+    rows = await queries.fetch(
+        "DELETE FROM ns.workers WHERE expires_at < clock_timestamp() OR $1 RETURNING name, application_name", everyone
+    )
+    return [(row[0], row[1]) for row in rows]
+
+
+async def end_transactions_of(queries: Queries, application_name: str) -> None:
+    """A frozen process keeps its locks for as long as its connections are open."""
+    await queries.execute(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = $1 AND xact_start IS NOT NULL",
+        application_name,
+    )
+
+
+async def rescue_lanes(queries: Queries) -> int:
+    count: int = await queries.fetchval(_TAKE_BACK.format("worker <> ALL (ARRAY(SELECT id FROM ns.workers))"))
+    return count
