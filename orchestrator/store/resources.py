@@ -29,7 +29,7 @@ async def register_resource(queries: Queries, resource: Resource) -> None:
         """
         INSERT INTO ns.resources AS r (name, rate, concurrency) VALUES ($1, $2, $3)
         ON CONFLICT (name) DO UPDATE
-        SET rate = $2, concurrency = $3, next_at = CASE WHEN r.rate IS DISTINCT FROM $2 THEN now() ELSE r.next_at END
+        SET rate = $2, concurrency = $3, next_at = CASE WHEN r.rate IS DISTINCT FROM $2 THEN 'epoch' ELSE r.next_at END
         """,
         resource.name,
         resource.rate,
@@ -38,5 +38,6 @@ async def register_resource(queries: Queries, resource: Resource) -> None:
 
 
 async def exchange_permits(queries: Queries, resource: Resource, worker: str, report: Report) -> Standing:
-    sql = "SELECT * FROM ns.exchange_permits($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"
-    return Standing(*(await queries.fetch(sql, resource.name, worker, *report, resource.breaker_failures))[0])
+    sql = "SELECT * FROM ns.exchange_permits($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
+    rows = await queries.fetch(sql, resource.name, worker, *report, resource.breaker_failures, resource.max_outage)
+    return Standing(*rows[0])

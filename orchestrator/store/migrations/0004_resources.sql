@@ -8,6 +8,7 @@ CREATE TABLE ns.resources (
     blocked_until timestamptz NOT NULL DEFAULT 'epoch',  -- by a Retry-After
     failures int NOT NULL DEFAULT 0,                     -- in a row
     failing_since timestamptz,
+    failed_at timestamptz,
     open_until timestamptz,  -- set while the breaker is open: when the next probe may go
     prober uuid,             -- the worker whose probe is under way
     last_error text
@@ -26,14 +27,14 @@ CREATE TABLE ns.permits (
 -- start `delay` seconds from now, one interval of the rate apart. With none granted, `delay` is when to ask again.
 CREATE FUNCTION ns.exchange_permits(
     resource_name text, holder uuid, holding int, wanted int, probing boolean, succeeded boolean, new_failures int,
-    error text, block_for float8, threshold int,
+    error text, block_for float8, threshold int, max_outage float8,
     OUT granted int, OUT delay float8, OUT is_open boolean, OUT failures int, OUT failing_for float8
 ) LANGUAGE plpgsql AS $$
 DECLARE
     horizon CONSTANT float8 := 0.05;
     poll CONSTANT float8 := 0.015;
     r ns.resources;
-    moment timestamptz;  -- may jump in tests
+    moment timestamptz;  -- may jump in tests, which then need not wait for a slow rate
     instant timestamptz;  -- never jumps
     since timestamptz;
 BEGIN
@@ -45,12 +46,15 @@ BEGIN
     SELECT waiting_since INTO since FROM ns.permits WHERE resource = resource_name AND worker = holder;
     since := coalesce(since, instant);
 
-    IF succeeded THEN
+    -- Old failures say nothing of today, and would leave the next outage no patience.
+    IF succeeded OR r.failed_at < moment - greatest(max_outage, 3600) * interval '1 second' THEN
         r.failures := 0; r.failing_since := NULL; r.open_until := NULL; r.prober := NULL;
     END IF;
     IF new_failures > 0 THEN
         r.failures := r.failures + new_failures;
-        r.failing_since := coalesce(r.failing_since, moment);
+        -- Time in which nobody called counts for ten minutes at most.
+        r.failing_since := coalesce(r.failing_since + greatest(moment - r.failed_at - '10 minutes', '0'), moment);
+        r.failed_at := moment;
         r.last_error := error;
         IF r.failures >= threshold THEN
             r.open_until := moment + least(greatest((moment - r.failing_since) / 2, '1 second'), '1 minute');
@@ -76,10 +80,10 @@ BEGIN
         SELECT CASE WHEN bool_or(held <= holding AND waiting_since < since AND seen_at > instant - interval '0.1 s')
                     THEN 0 ELSE greatest(0, least(granted, r.concurrency - holding - coalesce(sum(held), 0))) END
         INTO granted FROM ns.permits WHERE resource = resource_name AND worker <> holder;
-        delay := extract(epoch FROM greatest(r.next_at, instant) - instant);
+        delay := extract(epoch FROM greatest(r.next_at, moment) - moment);
         IF r.rate IS NOT NULL THEN
             granted := greatest(0, least(granted, floor((horizon - delay) * r.rate) + 1));
-            r.next_at := instant + (delay + granted / r.rate) * interval '1 second';
+            r.next_at := moment + (delay + granted / r.rate) * interval '1 second';
         END IF;
         IF granted = 0 THEN
             delay := greatest(delay - horizon, poll);
@@ -90,7 +94,7 @@ BEGIN
 
     UPDATE ns.resources
     SET next_at = r.next_at, blocked_until = r.blocked_until, failures = r.failures, failing_since = r.failing_since,
-        open_until = r.open_until, prober = r.prober, last_error = r.last_error
+        failed_at = r.failed_at, open_until = r.open_until, prober = r.prober, last_error = r.last_error
     WHERE name = resource_name;
     INSERT INTO ns.permits
     VALUES (resource_name, holder, holding + granted,
