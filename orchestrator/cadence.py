@@ -137,11 +137,11 @@ class _Interval(Cadence):
                     parts.append(_counted(count, unit))
         self.canonical = f"every {' '.join(parts)}" + ("" if self._zone.key == "UTC" else f" ({self._zone.key})")
 
-    @property
+    @functools.cached_property
     def words(self) -> str:
         return re.sub(r"^every 1 (?=\w+(?: \(|$))", "every ", self.canonical)
 
-    @property
+    @functools.cached_property
     def shortest_gap(self) -> float:
         if not self._months:
             return self._step.total_seconds()
@@ -280,12 +280,12 @@ class _Cron(Cadence):
         )
         self.canonical = f"cron {_canonical_cron(fields)} ({zone.key})"
 
-    @property
+    @functools.cached_property
     def words(self) -> str:
         text = self._fields.explain()
         return f"{text[0].lower()}{text[1:]} ({self._zone.key})"
 
-    @property
+    @functools.cached_property
     def shortest_gap(self) -> float:
         times = [*self._seconds, self._days_apart * _DAY + self._seconds[0]]
         return float(min(later - earlier for earlier, later in itertools.pairwise(times)))

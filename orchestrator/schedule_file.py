@@ -8,6 +8,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import date, time
+from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.cadence import Cadence, parse_cadence
@@ -66,6 +67,23 @@ class _Fault(Exception):
     def __init__(self, key: str | None, problem: str) -> None:
         self.key = key
         self.problem = problem
+
+
+def read_file(path: Path) -> bytes:
+    """Reads no more than it takes for `read_schedules` to refuse a file that is too large."""
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def spec_of(name: str, table: Mapping[str, Any]) -> ScheduleSpec:
+    """One schedule given from Python, checked as a file's would be."""
+    try:
+        return _spec(name, dict(table))
+    except _Fault as fault:
+        raise InvalidInput(f"Schedule {name[:80]!r}: {fault.problem}") from None
 
 
 def read_schedules(data: bytes, source: str = "schedules.toml") -> list[ScheduleSpec]:
@@ -173,12 +191,14 @@ def _cadence_text(value: Any) -> str | None:
 def _as_json(value: Any) -> Any:
     if isinstance(value, dict):
         return {_as_json(key): _as_json(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_as_json(item) for item in value]
     if isinstance(value, date | time):
         return value.isoformat()
     if (isinstance(value, float) and not math.isfinite(value)) or (isinstance(value, str) and "\0" in value):
         raise _Fault("params", "params cannot hold nan, inf or a NUL character. Use another value.")
+    if not isinstance(value, str | int | float | None):
+        raise _Fault("params", f"params cannot hold a {type(value).__name__}. Use values that JSON has.")
     return value
 
 

@@ -2,7 +2,8 @@
 
 from orchestrator.client.dead_letters import DeadLetterOperations
 from orchestrator.client.runs import RunOperations
+from orchestrator.client.schedules import ScheduleOperations
 
 
-class Client(RunOperations, DeadLetterOperations):
+class Client(RunOperations, DeadLetterOperations, ScheduleOperations):
     """Talks to PostgreSQL only. Use it as `async with Client() as client`."""

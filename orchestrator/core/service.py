@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from pathlib import Path
 
 from orchestrator.bus.base import FIXED_TOPICS
 from orchestrator.core.commands import Commands
@@ -10,6 +11,7 @@ from orchestrator.core.heartbeat import Chore, consume_heartbeats, publish_heart
 from orchestrator.core.leader import Leader
 from orchestrator.core.relay import Relay
 from orchestrator.core.rescuer import Rescuer
+from orchestrator.core.scheduler import Scheduler
 from orchestrator.runtime import Runtime, alongside
 from orchestrator.store import timers
 from orchestrator.store.catalog import Catalog
@@ -18,14 +20,16 @@ log = logging.getLogger("orchestrator.core")
 _GOODBYE = 3.0
 
 
-async def run_core(runtime: Runtime) -> None:
+async def run_core(runtime: Runtime, schedules: Path | None = None) -> None:
+    """`schedules` is a file to apply now and whenever it changes."""
     catalog, leader = Catalog(runtime.database), Leader(runtime)
     relay = Relay(runtime, leader, catalog)
+    scheduler = Scheduler(runtime, Catalog(runtime.database), schedules)
 
     async def release_due_lanes() -> bool:
         return await timers.release_due_lanes(runtime.database) == timers.BATCH
 
-    chores: list[Chore] = [release_due_lanes]
+    chores: list[Chore] = [scheduler.on_heartbeat, release_due_lanes]
 
     async def keep_topics() -> None:
         await runtime.bus.create_topics(FIXED_TOPICS)
@@ -43,7 +47,7 @@ async def run_core(runtime: Runtime) -> None:
         )
 
     try:
-        await runtime.until_stopped(use_the_bus(), Rescuer(runtime).run())
+        await runtime.until_stopped(use_the_bus(), Rescuer(runtime).run(), scheduler.run())
         for goodbye in (relay.flush, leader.resign):
             with contextlib.suppress(Exception):  # What is left stays in the outbox for the next leader.
                 await asyncio.wait_for(goodbye(), _GOODBYE)
