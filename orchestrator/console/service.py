@@ -1,0 +1,62 @@
+"""The console as a service."""
+
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Callable, Iterator
+
+import uvicorn
+
+from orchestrator.client import Client
+from orchestrator.console.app import console_app
+from orchestrator.console.guard import Guard, is_loopback
+from orchestrator.errors import InvalidInput
+from orchestrator.runtime import Runtime, alongside
+from orchestrator.services import Service
+
+log = logging.getLogger("orchestrator.console")
+DEFAULT_PORT = 8080
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+def console_service(
+    host: str = "127.0.0.1", port: int = DEFAULT_PORT, *, on_ready: Callable[[str], object] | None = None
+) -> Service:
+    """Port 0 takes any free one. `on_ready` is given the URL."""
+
+    async def serve(runtime: Runtime) -> None:
+        if not is_loopback(host) and not Guard(runtime.settings).checks_identity:
+            raise InvalidInput(
+                f"The console needs a token to listen on {host}. Set ORCHESTRATOR_CONSOLE_TOKEN to a long random text."
+            )
+        client = Client(settings=runtime.settings)
+        app = console_app(client, closing=runtime.stopping)
+        config = uvicorn.Config(
+            app, log_config=None, log_level="warning", lifespan="off", proxy_headers=False, timeout_graceful_shutdown=5
+        )
+        server = _Server(config)
+
+        async def stop() -> None:
+            await runtime.stopping.wait()
+            server.should_exit = True
+
+        try:
+            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+            raise InvalidInput(f"The console cannot listen on {host}:{port}: {cause}. Choose another --port.") from None
+        with listener:
+            async with client.database:
+                url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+                log.info("The console is at %s", url)
+                if on_ready:
+                    on_ready(url)
+                await alongside(server.serve([listener]), stop())
+
+    return serve
