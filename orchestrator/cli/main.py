@@ -2,10 +2,13 @@
 
 import importlib
 import sys
+from typing import NoReturn
 
 import click
 
 from orchestrator.errors import OrchestratorError, suggest
+
+INTERRUPTED = 130
 
 # Name: its module in this package, and its line in the help.
 _COMMANDS = {
@@ -52,8 +55,29 @@ def cli() -> None:
 
 
 def main() -> None:
+    """Every mistake ends in one line. A fault in our code or the user's keeps its traceback."""
     try:
-        cli(prog_name="orchestrator")
+        sys.exit(cli(prog_name="orchestrator", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.UsageError as error:
+        _fail(_with_pointer_to_help(error), error.exit_code)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
     except OrchestratorError as error:
-        click.echo(f"Error: {error}", err=True)
-        sys.exit(1)
+        _fail(str(error), 1)
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Interrupted.", err=True)
+        sys.exit(INTERRUPTED)
+
+
+def _with_pointer_to_help(error: click.UsageError) -> str:
+    message = " ".join(error.format_message().split())
+    message += "" if message.endswith((".", "?", "?)")) else "."
+    return f"{message} See `{error.ctx.command_path} --help`." if error.ctx else message
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    click.echo(f"Error: {message}", err=True)
+    sys.exit(code)

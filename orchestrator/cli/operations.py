@@ -2,20 +2,25 @@
 
 import asyncio
 import dataclasses
+import errno
 import functools
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+import asyncpg
 import click
 
 from orchestrator.client import Client
-from orchestrator.errors import Unavailable
+from orchestrator.errors import OrchestratorError, Unavailable
 from orchestrator.jobs.text import clean
 from orchestrator.store.database import is_outage
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+limit_option = click.option(
+    "--limit", type=click.IntRange(1, 10_000), default=50, show_default=True, help="The most to list."
+)
 
 
 def with_client(operation: Callable[..., Awaitable[None]]) -> Callable[..., None]:
@@ -26,8 +31,14 @@ def with_client(operation: Callable[..., Awaitable[None]]) -> Callable[..., None
             try:
                 await operation(client, **arguments)
             except Exception as error:
-                if is_outage(error) and not isinstance(error, BrokenPipeError):
-                    raise Unavailable(f"Lost PostgreSQL: {clean(str(error)) or 'no answer in time'}") from error
+                if isinstance(error, BrokenPipeError):
+                    raise  # The reader has what it wanted, as with `| head`. Click exits quietly.
+                if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise OrchestratorError(f"Cannot write the output: {error.strerror}.") from error
+                if is_outage(error):
+                    raise Unavailable(f"Lost PostgreSQL: {cell(str(error)) or 'no answer in time'}") from error
+                if isinstance(error, asyncpg.PostgresError):
+                    raise OrchestratorError(f"PostgreSQL refused: {cell(str(error))}") from error
                 raise
 
     @functools.wraps(operation)
@@ -43,8 +54,17 @@ def _plain(value: Any) -> Any:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
+def to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, default=_plain, indent=indent)
+
+
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, default=_plain, indent=2))
+    click.echo(to_json(value, indent=2))
+
+
+def note(text: str) -> None:
+    """Advice goes to standard error, so that standard output holds only the result."""
+    click.echo(text, err=True)
 
 
 def cell(value: Any, limit: int = 2000) -> str:
@@ -56,9 +76,9 @@ def cell(value: Any, limit: int = 2000) -> str:
     return "-" if value is None else " ".join(clean(str(value), limit).split())
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]], *, empty: str) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]], *, empty: str, width: int = 100) -> None:
     """`empty` is printed instead when there are no rows, and should name the next command."""
-    lines = [[cell(value, 100) for value in row] for row in rows]
+    lines = [[cell(value, width) for value in row] for row in rows]
     if not lines:
         click.echo(empty)
         return
