@@ -1,16 +1,14 @@
 """Fills in each account's industry from a vendor's bulk API."""
 
-import logging
 import os
 from collections.abc import AsyncIterator
 
 from httpx2 import AsyncClient
 from pydantic import BaseModel
 
-from orchestrator import App, JobStatus, Page, Retry, Table
+from orchestrator import App, Delivery, JobStatus, Page, Retry, Table
 
 app = App()
-log = logging.getLogger(__name__)
 
 
 class Account(BaseModel):
@@ -47,3 +45,9 @@ async def enrich_accounts(page: Page[Account]) -> None:
     for account in page.records:
         if account.id not in industries:
             page.fail(account, "Unknown to the vendor")
+
+
+@app.subscriber(phases={"Completed", "Failed"}, start="beginning")
+async def record_outcome(status: JobStatus, delivery: Delivery) -> None:
+    """Hears of every run's end, in a consumer group of its own. Its write happens once, however often it hears."""
+    delivery.insert("run_outcome", [status.model_dump(include={"run_id", "phase", "success", "failed"})])

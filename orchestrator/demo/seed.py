@@ -1,4 +1,4 @@
-"""Creates the demo's accounts. A few have a name that the vendor refuses or does not know."""
+"""The demo's tables. A few accounts have a name that the vendor refuses or does not know."""
 
 import asyncio
 
@@ -32,14 +32,25 @@ async def seed(database: Database, accounts: int) -> bool:
             """,
             accounts,
         )
+        await queries.execute(
+            "CREATE TABLE IF NOT EXISTS run_outcome (run_id text PRIMARY KEY, phase text, success int, failed int)"
+        )
         await queries.execute("ANALYZE account")
     return True
+
+
+async def outcome_is_recorded(database: Database, run_id: str) -> bool:
+    return bool(await database.fetchval("SELECT true FROM run_outcome WHERE run_id = $1", run_id))
+
+
+async def count_enriched(database: Database) -> int:
+    return int(await database.fetchval("SELECT count(industry) FROM account"))
 
 
 @click.command()
 @accounts_option
 def main(accounts: int) -> None:
-    """Create the table `account` in ORCHESTRATOR_DATABASE_URL. It waits for PostgreSQL, and is safe to repeat."""
+    """Create the demo's tables in ORCHESTRATOR_DATABASE_URL. It waits for PostgreSQL, and is safe to repeat."""
 
     async def run() -> bool:
         async with Database(with_database(Settings.from_environment())) as database:

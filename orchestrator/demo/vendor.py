@@ -1,5 +1,10 @@
 """A stand-in for a data vendor's bulk API, with the usual faults. They depend on the records, so runs are alike."""
 
+import contextlib
+import socket
+import threading
+from collections.abc import Iterator
+
 import click
 import uvicorn
 from starlette.applications import Starlette
@@ -33,6 +38,20 @@ def vendor_api() -> Starlette:
         return JSONResponse({"status": "ok"})
 
     return Starlette(routes=[Route("/bulk", bulk, methods=["POST"]), Route("/health", health)])
+
+
+@contextlib.contextmanager
+def vendor_on_loopback() -> Iterator[str]:
+    """Serves from a thread, and yields the URL."""
+    server = uvicorn.Server(uvicorn.Config(vendor_api(), log_config=None, lifespan="off", timeout_graceful_shutdown=1))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), name="vendor", daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join(2)
 
 
 @click.command()
