@@ -12,6 +12,7 @@ from orchestrator.jobs.staging import Start
 from orchestrator.store import starts
 from orchestrator.store.database import Queries
 from orchestrator.store.runs import Run, get_run
+from orchestrator.tracing import start_span
 
 if TYPE_CHECKING:
     from orchestrator.jobs.job import Job
@@ -52,6 +53,12 @@ class StartOperations(JobOperations):
         return await self._start(requests, connection, None) if requests else []
 
     async def _start(self, requests: Sequence[Start], connection: Any, traceparent: str | None) -> list[Run]:
+        if not self.settings.tracing:
+            return await self._check_and_store(requests, connection, traceparent)
+        with start_span(requests[0].job, traceparent) as traceparent:
+            return await self._check_and_store(requests, connection, traceparent)
+
+    async def _check_and_store(self, requests: Sequence[Start], connection: Any, traceparent: str | None) -> list[Run]:
         job = await self.job(requests[0].job)
         try:
             prepared = [starts.prepare(request, job, traceparent=traceparent) for request in requests]

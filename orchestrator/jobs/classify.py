@@ -147,6 +147,10 @@ def _of_response(error: Any, names: tuple[str, ...]) -> Verdict | None:
         return _of_status(error.status, error.headers, method, url, None)
     if "urllib.HTTPError" in names:
         return _of_status(error.code, error.headers, None, error.filename, None)
+    # Vendors' SDKs raise errors of their own, which carry the response.
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(status, int) and status >= 400:
+        return _of_status(status, error.response.headers, None, None, getattr(error.response, "_content", None))
     return None
 
 

@@ -136,10 +136,13 @@ class Database(Queries):
 
     @contextlib.asynccontextmanager
     async def transaction(self, *, may_idle: bool = False) -> AsyncIterator[Queries]:
-        """Unless it `may_idle`, the server ends it after a lease of silence, so a frozen process keeps no locks."""
-        limit = f"; SET LOCAL idle_in_transaction_session_timeout = {max(self.settings.lease, 2) * 1000:.0f}"
+        """The server ends it after a silence, so that a frozen process or a dead connection keeps no locks.
+
+        That is a lease, or as long as a statement may take if it `may_idle`.
+        """
+        seconds = min(max(self.settings.lease, self.settings.database_timeout if may_idle else 2), 86400)
         async with self.acquire() as connection:
-            await connection.execute("BEGIN" if may_idle else "BEGIN" + limit)
+            await connection.execute(f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = {seconds * 1000:.0f}")
             try:
                 yield Queries(connection, self.namespace)
             except Exception as error:

@@ -76,6 +76,18 @@ async def holds_lane(queries: Queries, run_id: str, lane: int, token: int, versi
     return bool(await queries.fetchval(sql, run_id, lane, token, version))
 
 
+async def lost_tokens(queries: Queries, holds: Sequence[tuple[str, int, int]]) -> list[int]:
+    """Of these run ids, lanes and tokens, the tokens that no longer hold their lane."""
+    rows = await queries.fetch(
+        """
+        SELECT token FROM unnest($1::uuid[], $2::int[], $3::bigint[]) h(run_id, lane, token)
+        WHERE token IS DISTINCT FROM (SELECT token FROM ns.lanes l WHERE l.run_id = h.run_id AND l.lane = h.lane)
+        """,
+        *zip(*holds, strict=True),
+    )
+    return [row[0] for row in rows]
+
+
 async def update_run(
     queries: Queries,
     run_id: str,

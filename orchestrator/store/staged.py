@@ -118,6 +118,8 @@ def _refusal(error: Exception) -> Outcome | None:
     """None unless trying the same write again would be no use."""
     if isinstance(error, WritesRefused | _StartOver):
         return None
+    if isinstance(error, asyncpg.InFailedSQLTransactionError):
+        return Outcome("terminal", "A statement failed inside `write`, and its error was swallowed. Let it be raised")
     outcome = Outcome.of(error)
     return outcome if outcome.kind == "terminal" else None
 

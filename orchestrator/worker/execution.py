@@ -12,12 +12,11 @@ from orchestrator.jobs.errors import RetryableError, Snooze
 from orchestrator.jobs.outcomes import NOT_REACHED, Outcome
 from orchestrator.store.database import is_outage
 from orchestrator.store.table_reads import as_dicts
-from orchestrator.worker.gate import Closed
+from orchestrator.worker.gate import Closed, Turn
 from orchestrator.worker.station import Station
 
 T = TypeVar("T")
 
-_GIVE_WAY_AFTER = 0.5
 _WRAP_UP = 5.0
 
 
@@ -35,6 +34,7 @@ class Execution:
 
     params: Any
     context: Any
+    _turn: Turn
 
     def __init__(
         self, station: Station, run_id: str, original_id: str, lane: int, scheduled_for: datetime | None
@@ -114,15 +114,8 @@ class Execution:
     async def take_page_permit(self, others_wait: Callable[[], bool]) -> None:
         """A page gives its slot to other work rather than queue for long."""
         assert self._gate is not None
-        waiter = self._gate.request()
-        try:
-            while not (await asyncio.wait([waiter], timeout=_GIVE_WAY_AFTER))[0]:
-                if others_wait():
-                    raise Closed(f"Waiting for a permit of {self._gate.resource.name}", 0)
-            waiter.result()
-        except BaseException:
-            self._gate.withdraw(waiter)
-            raise
+        self._turn = Turn(self._gate, others_wait)
+        await self._turn.acquire()
         self._has_permit = True
 
     def _take_permit(self) -> bool:
@@ -150,11 +143,9 @@ class Execution:
     async def call(self, fn: Callable[[Any], Awaitable[T]], record: Any) -> T | Outcome:
         gate = self._gate
         if gate is not None and not self._take_permit() and not self._is_stopping():  # The first uses the page's.
-            waiter = gate.request()
             try:
-                await waiter
+                await self._turn.acquire()
             except (Closed, asyncio.CancelledError) as error:
-                gate.withdraw(waiter)
                 return Outcome.of(error) if isinstance(error, Closed) else NOT_REACHED
             self._has_permit = self._is_stopping()
         if self._is_stopping():
@@ -200,7 +191,7 @@ class Execution:
     async def _tell_resource(self, verdict: Verdict, outcome: Outcome) -> Outcome:
         """Being throttled spends no attempt, and nor does an outage, which is two or more failures in a row."""
         assert self._gate is not None
-        blames_records = self.suspects_records and verdict.message.startswith("HTTP 500")
+        blames_records = self.suspects_records and not self._gate.is_open and verdict.message.startswith("HTTP 500")
         if blames_records or not (verdict.outage or verdict.throttled):
             self._gate.release(succeeded=verdict.kind == "terminal")
             return outcome

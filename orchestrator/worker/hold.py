@@ -19,6 +19,7 @@ from orchestrator.jobs.sources import Fetch, Table
 from orchestrator.store.database import Row
 from orchestrator.store.lanes import Wanted, read_finish
 from orchestrator.store.staged import WritesRefused
+from orchestrator.tracing import mark_failed, step_span
 from orchestrator.worker.commit import Commit
 from orchestrator.worker.execution import Execution, forgiven
 from orchestrator.worker.position import Chunk, Ledger, Pending, Position, Settlement
@@ -41,8 +42,7 @@ _HUNG = Outcome("dead", "The page passed its timeout and could not be stopped, s
 
 
 class Hold:
-    def __init__(self, worker: "Worker", station: Station, wanted: Wanted, row: Row, claimed_as: str) -> None:
-        self.claimed_as = claimed_as
+    def __init__(self, worker: "Worker", station: Station, wanted: Wanted, row: Row) -> None:
         self.worker, self.station, self._job = worker, station, station.job
         self.run_id, self.lane = wanted.run_id, wanted.lane
         self.token, self.version, step, crashes, plan, cursor, memo, pending, self._page_state = row[:9]
@@ -70,8 +70,14 @@ class Hold:
         if not self._read_params():
             await self._commit(Result(), self._refuse_params)
         elif not self.position.crashes or await self._take_precautions():
-            while await self._step():
+            step = self._traced_step if self.worker.runtime.settings.tracing else self._step
+            while await step():
                 pass
+
+    async def _traced_step(self) -> bool:
+        at = self.position
+        with step_span(self.traceparent, self._job.name, self.run_id, self.lane, at.page, at.attempt):
+            return await self._step()
 
     def may_go_on(self, settlement: Settlement) -> bool:
         """Whether the commit should claim the lane's next page too."""
@@ -102,8 +108,6 @@ class Hold:
     async def _take_precautions(self) -> bool:
         """For a page whose worker was lost. Its neighbours were lost too, so only crashes alone count against it."""
         at = self.position
-        if at.pending and at.pending.begun_at_crash is not None and at.crashes > at.pending.begun_at_crash:
-            self._doom = _INTERRUPTED
         if at.crashes < CRASHES_BEFORE_ALONE:
             return True
         crashes_then, alone = at.memo.get("alone", (at.crashes, 0))
@@ -154,6 +158,8 @@ class Hold:
         if self.position.step == "plan" and await self._make_plan():
             return
         at = self.position
+        if at.interrupted:
+            self._doom = _INTERRUPTED
         must_pin = job.at_most_once and not self._pinned and self._doom is None
         calls_out = not must_pin or (isinstance(job.source, Fetch) and at.pending is None)
         if self.station.gate is not None and at.step == "page" and self._doom is None and calls_out:
@@ -264,6 +270,8 @@ class Hold:
         if settlement.ledger is not None and (trouble := settlement.ledger.trouble) is not None:
             level = logging.INFO if settlement.phase == "Retrying" else logging.WARNING
             log.log(level, "%s", settlement.fatal or settlement.message or trouble.message)
+            if self.worker.runtime.settings.tracing:
+                mark_failed(trouble.message)
         self.version += 1
         self.position = to = settlement.position
         self._page_state = settlement.page_state or self._page_state

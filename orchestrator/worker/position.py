@@ -57,6 +57,12 @@ class Position:
     pending: Pending | None = None
     crashes: int = 0
 
+    @property
+    def interrupted(self) -> bool:
+        """An `at_most_once` handler was called, and its worker was lost."""
+        begun_at_crash = self.pending.begun_at_crash if self.pending else None
+        return begun_at_crash is not None and self.crashes > begun_at_crash
+
 
 @dataclass(slots=True)
 class Chunk:

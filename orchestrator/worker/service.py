@@ -18,7 +18,7 @@ from orchestrator.runtime import Alarm, Runtime, alongside, is_passing
 from orchestrator.store import workers
 from orchestrator.store.catalog import Catalog, register_job
 from orchestrator.store.database import Database, Session
-from orchestrator.store.lanes import claim_lanes
+from orchestrator.store.lanes import claim_lanes, lost_tokens
 from orchestrator.store.resources import register_resource
 from orchestrator.worker.backlog import Backlog
 from orchestrator.worker.continuations import Continuations
@@ -48,7 +48,8 @@ class Worker:
         identity = workers.Identity(
             name, database.application_name, list(queues), sorted(set(queues.values())), concurrency
         )
-        self.lease = Lease(runtime, identity, self._tokens, self._drop_lapsed)
+        self._lapse_alarm = Alarm()
+        self.lease = Lease(runtime, identity, self._tokens, self._lapse_alarm.ring)
         self.catalog = Catalog(database)
         self.commits = SharedCommits(database)
         self.continuations = Continuations(runtime)
@@ -66,7 +67,6 @@ class Worker:
         self._last_token = secrets.randbits(62)
         self._claiming = range(0)
         self._loners: list[Hold] = []
-        self._slot_freed = asyncio.Event()
         self._fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
@@ -112,6 +112,7 @@ class Worker:
                 runtime.repeat("claims", self._claim, 1, self._alarm),
                 self._intake.cast_net(),
                 self._intake.keep_topics(),
+                runtime.repeat("lost lanes", self._interrupt_lost, 1, self._lapse_alarm),
                 runtime.repeat("usage", self._save_usage, 5),
                 runtime.repeat("key types", self._learn_key_types, 1),
             )
@@ -181,7 +182,7 @@ class Worker:
         from_net = self._intake.from_net
         for row in rows:
             lane = wanted[row[0] - first]
-            self.holds[row[0]] = hold = Hold(self, self.stations[lane.job], lane, row, worker)
+            self.holds[row[0]] = hold = Hold(self, self.stations[lane.job], lane, row)
             self.spawn(self._drive(hold))
             if from_net:
                 self.caught_by_net += lane in from_net
@@ -195,7 +196,6 @@ class Worker:
         finally:
             del self.holds[hold.token]
             self.end_solitude(hold)
-            self._slot_freed.set()
             self._alarm.ring()
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
@@ -227,32 +227,32 @@ class Worker:
         """Returns when no other page is running here. None begins until `end_solitude`."""
         self._loners.append(hold)
         while not self.stopping and (
-            self._loners[0] is not hold
+            self._claiming
+            or self._loners[0] is not hold
             or any(other not in self._loners and not other.abandoned for other in self.holds.values())
         ):
-            self._slot_freed.clear()
-            await self._slot_freed.wait()
+            await asyncio.sleep(0.01)
 
     def end_solitude(self, hold: Hold) -> None:
         if hold in self._loners:
             self._loners.remove(hold)
-            self._slot_freed.set()
 
     def _tokens(self) -> tuple[int, list[int]]:
         """Read in this order, a token that moves from a claim to a hold meanwhile is not missed."""
         last = self._last_token
         return last, list({*self._claiming, *list(self.holds)})
 
-    def _drop_lapsed(self) -> None:
-        for hold in self.holds.values():
-            if hold.claimed_as != self.lease.id:
-                hold.execution.interrupt(NOT_REACHED)
+    async def _interrupt_lost(self) -> None:
+        """Stops pages that can no longer commit, since their run has ended or their lane went to another worker."""
+        holds = list(self.holds.values())
+        for token in await lost_tokens(self.runtime.database, [hold.identity for hold in holds]) if holds else ():
+            if token in self.holds:
+                self.holds[token].execution.interrupt(NOT_REACHED)
 
     async def _drain_when_stopped(self) -> None:
         """Pages get the grace to finish. Those that need longer are interrupted, which spends no attempt."""
         await self.runtime.stopping.wait()
         self.stopping = True
-        self._slot_freed.set()
         for hold in self.holds.values():
             hold.execution.wind_down()
         await self._idle(self.runtime.settings.shutdown_grace)

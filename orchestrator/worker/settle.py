@@ -68,17 +68,22 @@ def _wait(settlement: Settlement, job: Job[..., Any], at: Position, outcome: Out
         settlement.reason = outcome.message
 
 
+def _cleared(at: Position, keeps_records: bool) -> Position:
+    pending = replace(at.pending, begun_at_crash=None) if at.pending and keeps_records else None
+    return replace(at, crashes=0, pending=pending)
+
+
 def _settle_step(job: Job[..., Any], at: Position, result: Result) -> Settlement:
     error = result.error
     if error is None:
-        done = Settlement(replace(at, pending=None, crashes=0), "done", page_state=result.state)
+        done = Settlement(_cleared(at, False), "done", page_state=result.state)
         if at.step != "finish":
             done.phase, done.message, done.pages = "Progress", f"Page {at.page} done", 1
         return done
     reads = at.step != "finish" and job.source is not None
     what = "Reading the source" if reads else "The finish step" if at.step == "finish" else "The page"
-    pending = at.pending if reads else None
-    settlement = Settlement(replace(at, crashes=0, pending=pending))
+    # The crashes are the evidence of an interruption, so they stay until its page is given up on.
+    settlement = Settlement(replace(at) if at.interrupted and error.kind != "dead" else _cleared(at, reads))
     if error.kind == "snooze" or (error.kind == "retry" and at.attempt < job.retry.attempts):
         settlement.position.attempt += error.kind == "retry"
         _wait(settlement, job, at, error, f"{what}:")
@@ -104,7 +109,7 @@ class _PageSettler:
         unsettled = self._count()
         self._pending.proven |= self._settlement.success > 0
         # Snoozed records are placed first, so that they end up behind those that have a backoff to wait for.
-        for kind in ("snooze", "retry", "terminal", "dead", "fatal"):
+        for kind in ("snooze", "outage", "retry", "terminal", "dead", "fatal"):
             if kind in unsettled:
                 outcomes = [outcome for _, outcome in unsettled[kind]]
                 gravest = max(outcomes, key=lambda outcome: (outcome.announce, outcome.after or 0))
@@ -126,7 +131,8 @@ class _PageSettler:
             elif own and own.kind == "terminal":
                 failed.append((position, own))
             else:
-                unsettled.setdefault(outcome.kind, []).append((position, outcome))
+                kind = "outage" if outcome.announce else outcome.kind
+                unsettled.setdefault(kind, []).append((position, outcome))
         self._fail(_items(self._chunk, [position for position, _ in failed]), failed)
         return unsettled
 
@@ -150,7 +156,9 @@ class _PageSettler:
         elif exhausted or outcome.kind in ("terminal", "dead"):
             self._give_up(items, records, outcome)
         else:
-            parts.insert(0, Part(items, attempt + (outcome.kind == "retry"), timeouts))
+            # What met an outage goes last. If the records themselves were the cause, the next probe then shows it.
+            place = len(parts) if outcome.announce else 0
+            parts.insert(place, Part(items, attempt + (outcome.kind == "retry"), timeouts))
             _wait(self._settlement, job, self._at, outcome, f"Page {self._at.page}:")
 
     def _halve(self, items: list[str]) -> None:

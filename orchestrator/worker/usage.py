@@ -1,6 +1,7 @@
 """Measures pages, and warns once when one comes near its budget or timeout."""
 
 import logging
+from bisect import bisect_left
 from collections import Counter
 from typing import Any
 
@@ -12,6 +13,7 @@ from orchestrator.worker.position import Settlement
 
 log = logging.getLogger("orchestrator.worker")
 _NEAR = 0.8
+DURATION_BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)
 
 
 class Meter:
@@ -31,9 +33,11 @@ class Meter:
         self._quiet_below = _NEAR * min(job.timeout, self._limits["duration"] or job.timeout)
         self._counts_matter = budget.queries is not None or budget.rows is not None
         self.total: Counter[str] = Counter()
+        self.durations = [0] * (len(DURATION_BUCKETS) + 1)
 
     def record(self, settlement: Settlement, seconds: float, queries: int, rows: int) -> None:
         usage = self._unsaved
+        self.durations[bisect_left(DURATION_BUCKETS, seconds)] += 1
         usage.pages += 1
         usage.success += settlement.success
         usage.skipped += settlement.skipped
@@ -60,9 +64,13 @@ class Meter:
                 advice = "Read in bulk, not for each record" if name == "queries" else "Lower page_size"
                 log.warning("A page of %s %s. %s, or raise the limit", self._job.name, what, advice)
 
+    def so_far(self) -> Counter[str]:
+        """`total` with what is not saved yet."""
+        sums = (name for name in Usage.__slots__ if name != "max_seconds")
+        return self.total + Counter({name: getattr(self._unsaved, name) for name in sums})
+
     async def save(self, queries: Queries) -> None:
         """These are statistics: what an outage interrupts is lost."""
         if self._unsaved.pages:
-            usage, self._unsaved = self._unsaved, Usage()
-            self.total.update({name: getattr(usage, name) for name in Usage.__slots__ if name != "max_seconds"})
+            self.total, usage, self._unsaved = self.so_far(), self._unsaved, Usage()
             await add_usage(queries, self._job.name, usage)

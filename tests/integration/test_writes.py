@@ -1,0 +1,124 @@
+"""Staged writes, and what a refused one costs."""
+
+import contextlib
+from datetime import date
+
+import pytest
+
+from orchestrator import App, Ids, Page, Table, TerminalError
+from tests.engine import QUICK, engine
+
+SCHEMA = """
+CREATE TABLE account (id int PRIMARY KEY, code varchar(3), n int CHECK (n >= 0), tags text[], doc jsonb, day date);
+CREATE TABLE audit (account_id int REFERENCES account DEFERRABLE INITIALLY DEFERRED, note text);
+CREATE TABLE score (account_id int PRIMARY KEY, value int CHECK (value >= 0));
+INSERT INTO account SELECT generate_series(1, 10)
+"""
+
+
+async def run_once(settings, handler, check, source=None, ids=None):
+    app = App()
+    job = app.job(source=source or Table("account"), retry=QUICK, name="job")(handler)
+    async with engine(settings, app) as e:
+        await e.sql(SCHEMA)
+        run = await e.run(job, ids=ids)
+        return run, {error.key: error.message for error in await e.client.errors(run)}, await e.sql(check)
+
+
+async def test_a_refused_row_fails_its_record_alone_and_takes_its_other_rows_along(settings):
+    calls = []
+    bad = {2: {"n": -1}, 3: {"code": "long"}, 5: {"n": "x"}, 6: {"n": [1, 2]}, 7: {"code": "\0"}, 8: {"n": 1.5}}
+
+    async def handler(page: Page):
+        calls.append(page.attempt)
+        page.insert("audit", [{"account_id": a["id"], "note": "seen"} for a in page.records], key="account_id")
+        page.update("account", [{"id": a["id"], "code": "ok", "n": 1} | bad.get(a["id"], {}) for a in page.records])
+
+    check = "SELECT id, (SELECT count(*) FROM audit WHERE account_id = id), n FROM account ORDER BY id"
+    run, errors, rows = await run_once(settings, handler, check)
+    assert (run.phase, run.success, run.failed, calls) == ("Completed", 4, 6, [1])
+    assert set(errors) == set(map(str, bad))
+    assert rows == [(id, 0, None) if id in bad else (id, 1, 1) for id in range(1, 11)]
+
+
+async def test_an_update_that_matches_nothing_and_a_deferred_constraint(settings):
+    async def handler(page: Page):
+        page.update("account", [{"id": id, "n": 1} for id in page.records if id != 77])
+        page.insert("audit", [{"account_id": id} for id in page.records], key="account_id")
+
+    run, errors, rows = await run_once(settings, handler, "SELECT account_id FROM audit", Ids(), [1, 77, 99])
+    assert (run.success, rows) == (1, [(1,)])
+    assert errors["99"] == "InvalidInput: No row of account has id = 99"
+    assert "foreign key" in errors["77"]
+
+
+async def test_values_as_vendors_send_them(settings):
+    async def handler(page: Page):
+        page.update("account", [{"id": "1", "day": "2027-01-05", "n": "12", "doc": [1, {"a": None}]}])
+        page.update("account", [{"id": 2, "tags": ["a", "b"]}, {"id": 3, "tags": []}, {"id": 3, "doc": "text"}])
+        page.upsert("score", [{"account_id": 1, "value": 1}, {"account_id": 1, "value": 2}], key="account_id")
+        page.update("account", [{"id": 4, "n": 1}, {"id": 4, "n": 2}])
+
+    check = "SELECT day, n, doc, tags, value FROM account LEFT JOIN score ON account_id = id WHERE id < 5 ORDER BY id"
+    run, _, rows = await run_once(settings, handler, check)
+    assert run.success == 10
+    assert rows == [
+        (date(2027, 1, 5), 12, [1, {"a": None}], None, 2),
+        (None, None, None, ["a", "b"], None),
+        (None, None, "text", [], None),
+        (None, 2, None, None, None),
+    ]
+
+
+async def test_failed_and_retried_records_keep_no_rows(settings):
+    async def save(connection, rows):
+        if any(row["id"] == 4 for row in rows):
+            raise TerminalError("not 4")
+        await connection.executemany("INSERT INTO audit VALUES ($1)", [(row["id"],) for row in rows])
+
+    async def handler(page: Page):
+        page.upsert("score", [{"account_id": a["id"], "value": page.attempt} for a in page.records], key="account_id")
+        page.write(save, page.records)
+        if page.attempt == 1:
+            page.fail(1, "bad\0\ud800 https://user:hunter2@host/" + "x" * 10_000_000)
+            page.retry(page.records[1])
+            page.skip({"id": 3})
+
+    check = "SELECT account_id, value FROM score JOIN audit USING (account_id) ORDER BY 1"
+    run, errors, rows = await run_once(settings, handler, check)
+    assert (run.success, run.failed, run.skipped) == (7, 2, 1)
+    assert rows == [(2, 2), (3, 1), *((id, 1) for id in range(5, 11))]
+    assert (errors["4"], len(errors["1"]) < 2100, "hunter2" in errors["1"]) == ("not 4", True, False)
+
+
+@pytest.mark.parametrize(
+    ("stage", "message"),
+    [
+        (lambda page: page.execute("UPDATE account SET n = -1"), "check constraint"),
+        (lambda page: page.execute("UPDAT"), "syntax error"),
+        (lambda page: page.update("account", [{"id": 1, "cod": "x"}]), "Did you mean 'code'"),
+        (lambda page: page.update("account", [{"id": 999, "n": 1}]), "No row of account has id = 999"),
+        (lambda page: page.insert("audits", [{"account_id": 1}]), "Did you mean 'audit'"),
+    ],
+)
+async def test_a_refused_write_of_no_record_fails_the_page(settings, stage, message):
+    async def handler(page: Page):
+        page.update("account", [{"id": a["id"], "code": "ok"} for a in page.records])
+        stage(page)
+
+    run, errors, rows = await run_once(settings, handler, "SELECT count(code) FROM account")
+    assert (run.phase, run.failed, rows) == ("Failed", 10, [(0,)])
+    assert message in errors["5"]
+
+
+async def test_a_write_that_swallows_its_error_commits_nothing(settings):
+    async def careless(connection, rows):
+        with contextlib.suppress(Exception):
+            await connection.execute("SELECT 1 / 0")
+
+    async def handler(page: Page):
+        page.write(careless, ["anything"])
+
+    run, errors, _ = await run_once(settings, handler, "SELECT 1")
+    assert (run.phase, run.success) == ("Failed", 0)
+    assert "swallowed" in errors["1"]
