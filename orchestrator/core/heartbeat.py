@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from orchestrator_events import Heartbeat
 
-from orchestrator.bus.base import HEARTBEAT
+from orchestrator.bus.base import HEARTBEAT, BusUnavailable
 from orchestrator.bus.wire import to_message
 from orchestrator.core.leader import Leader
 from orchestrator.runtime import Runtime
@@ -33,7 +33,11 @@ async def publish_heartbeats(runtime: Runtime, leader: Leader) -> None:
         now, asked_at = await timers.database_time(runtime.database), time.monotonic()
         if (slot := slot_of(now, tick)) != last_slot:
             event = Heartbeat(id=slot.isoformat(), time=datetime.fromtimestamp(now, UTC), slot=slot)
-            await runtime.bus.publish(HEARTBEAT, [to_message(event)])
+            try:
+                await runtime.bus.publish(HEARTBEAT, [to_message(event)])
+            except BusUnavailable:
+                await leader.resign()  # Another replica may still reach Kafka.
+                raise
             last_slot = slot
         return min(tick - now % tick + 0.002 - (time.monotonic() - asked_at), 1)
 

@@ -11,6 +11,7 @@ from orchestrator.core.heartbeat import Chore, consume_heartbeats, publish_heart
 from orchestrator.core.leader import Leader
 from orchestrator.core.relay import Relay
 from orchestrator.core.rescuer import Rescuer
+from orchestrator.core.retention import keep_retention
 from orchestrator.core.scheduler import Scheduler
 from orchestrator.runtime import Runtime, alongside
 from orchestrator.store import timers
@@ -47,7 +48,7 @@ async def run_core(runtime: Runtime, schedules: Path | None = None) -> None:
         )
 
     try:
-        await runtime.until_stopped(use_the_bus(), Rescuer(runtime).run(), scheduler.run())
+        await runtime.until_stopped(use_the_bus(), Rescuer(runtime).run(), scheduler.run(), keep_retention(runtime))
         for goodbye in (relay.flush, leader.resign):
             with contextlib.suppress(Exception):  # What is left stays in the outbox for the next leader.
                 await asyncio.wait_for(goodbye(), _GOODBYE)

@@ -41,7 +41,8 @@ class Schedule:
     params: dict[str, Any]
 
 
-# The page of schedules is cut first, so that only its runs are looked up.
+# The page of schedules is cut first, so that only its runs are looked up. Two bounds in place of `=` keep the
+# planner on runs_by_schedule: for `ORDER BY id` alone it may walk the primary key.
 _SELECT = """
     SELECT s.name, s.job, words,
            CASE WHEN removed THEN 'removed' WHEN NOT coalesce(switched, configured) THEN 'disabled'
@@ -73,7 +74,6 @@ _SELECT = """
     ) outcome ON true
     ORDER BY s.name
 """
-# Two bounds in place of `=` keep the planner on runs_by_schedule. It would walk the primary key for `ORDER BY id`.
 
 
 def _schedule(row: Row) -> Schedule:
