@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from orchestrator.jobs.sources import Ids as Ids
     from orchestrator.jobs.sources import Request as Request
     from orchestrator.jobs.sources import Table as Table
+    from orchestrator.jobs.subscriber import Delivery as Delivery
     from orchestrator.settings import Settings as Settings
     from orchestrator.store.runs import Run as Run
 
@@ -38,6 +39,7 @@ _MODULES = {
     "orchestrator.jobs.page": "Finish Page",
     "orchestrator.jobs.retry": "Retry",
     "orchestrator.jobs.sources": "Batch Fetch Ids Request Table",
+    "orchestrator.jobs.subscriber": "Delivery",
     "orchestrator.settings": "Settings",
     "orchestrator.store.runs": "Run",
     "orchestrator_events": "JobStatus",

@@ -3,7 +3,7 @@
 from orchestrator.client.base import Connected
 from orchestrator.errors import Conflict, OrchestratorError
 from orchestrator.jobs.staging import Start
-from orchestrator.store import dead_letters, starts
+from orchestrator.store import dead_letters, deliveries, starts
 from orchestrator.store.database import Queries
 from orchestrator.store.dead_letters import Letter
 from orchestrator.store.replay import replay_page, replay_run
@@ -29,12 +29,13 @@ class DeadLetterOperations(Connected):
         return await dead_letters.get_dead_letter(self.database, id)
 
     async def replay_dead_letter(self, id: str) -> Letter:
-        """Its `replay_id` is then the run that took it up. Asked again, this changes nothing."""
+        """Its `replay_id` is then the run that took it up; a delivery needs none. Asked again, this changes nothing."""
         letter = await self.dead_letter(id)
         async with self.database.transaction() as queries:
             state, payload = await dead_letters.lock_payload(queries, id)
             if state == "discarded":
-                raise Conflict(f"The dead letter {id} was discarded. `runs replay` still covers its run's records.")
+                remedy = " `runs replay` still covers its run's records." if letter.kind == "page" else ""
+                raise Conflict(f"The dead letter {id} was discarded.{remedy}")
             if state == "open":
                 replay_id = await self._replay(queries, letter, payload)
                 await dead_letters.resolve_dead_letter(queries, id, "replayed", replay_id)
@@ -51,17 +52,27 @@ class DeadLetterOperations(Connected):
         self, *, replay: bool, kind: str | None = None, job: str | None = None, run_id: str | None = None
     ) -> tuple[list[Letter], list[tuple[Letter, str]]]:
         """Replays or discards every open one that matches. Returns those done, and the others with the reason."""
-        done, refused, before = [], [], None
-        while letters := await self.dead_letters(kind=kind, job=job, run_id=run_id, before=before, limit=500):
-            for letter in letters:
-                try:
-                    done.append(await (self.replay_dead_letter if replay else self.discard_dead_letter)(letter.id))
-                except OrchestratorError as error:
-                    refused.append((letter, str(error)))
-            before = letters[-1].id
+        letters: list[Letter] = []
+        before = None
+        while more := await self.dead_letters(kind=kind, job=job, run_id=run_id, before=before, limit=500):
+            letters += more
+            before = more[-1].id
+        done, refused = [], []
+        for letter in reversed(letters):  # Oldest first, so that a subscriber gets a run's events in order.
+            try:
+                done.append(await (self.replay_dead_letter if replay else self.discard_dead_letter)(letter.id))
+            except OrchestratorError as error:
+                refused.append((letter, str(error)))
         return done, refused
 
     async def _replay(self, queries: Queries, letter: Letter, payload: str | None) -> str | None:
+        if letter.kind == "delivery":
+            if payload is None or letter.subscriber is None:
+                raise Conflict(
+                    f"The record in {letter.id} is not a status event, so it cannot be replayed. Discard it."
+                )
+            await deliveries.park_replay(queries, letter.subscriber, payload, letter.id)
+            return None
         if letter.run_id is not None and letter.lane is not None and letter.page is not None:
             if letter.records:
                 return await replay_page(queries, letter.run_id, letter.lane, letter.page)

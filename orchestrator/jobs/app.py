@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 from orchestrator.durations import Duration, to_seconds
@@ -11,6 +11,7 @@ from orchestrator.jobs.job import Classifier, Job, check_name
 from orchestrator.jobs.limits import Budget, Resource, calls_per_second
 from orchestrator.jobs.retry import Retry
 from orchestrator.jobs.sources import Source
+from orchestrator.jobs.subscriber import DEFAULT_CONCURRENCY, StartingPoint, Subscriber, names_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class App:
     def __init__(self) -> None:
         self.jobs: dict[str, Job[..., Any]] = {}
+        self.subscribers: dict[str, Subscriber] = {}
         self._resources: dict[str, Resource] = {}
         self._lifespan: Callable[..., Any] | None = None
 
@@ -67,6 +69,36 @@ class App:
             if self.jobs.setdefault(job.name, job) is not job:
                 raise InvalidInput(f"Two jobs are named {job.name}. Give one another name with `name=`.")
             return job
+
+        return register
+
+    def subscriber(
+        self,
+        *,
+        phases: str | Iterable[str] | None = None,
+        jobs: str | Job[..., Any] | Iterable[str | Job[..., Any]] | None = None,
+        name: str | None = None,
+        start: StartingPoint = "registration",
+        retry: Retry = Retry(),  # noqa: B008 - frozen
+        timeout: Duration = "1m",
+        concurrency: int = DEFAULT_CONCURRENCY,
+    ) -> Callable[[F], F]:
+        """Registers `fn(status)` or `fn(status, delivery)` for status events. See `docs/subscribers.md`."""
+
+        def register(handler: F) -> F:
+            subscriber = Subscriber(
+                handler=handler,
+                name=name or handler.__name__,
+                phases=names_of(phases),
+                jobs=names_of(jobs),
+                start=start,
+                retry=retry,
+                timeout=to_seconds(timeout, "timeout"),
+                concurrency=concurrency,
+            )
+            if self.subscribers.setdefault(subscriber.name, subscriber) is not subscriber:
+                raise InvalidInput(f"Two subscribers are named {subscriber.name}. Give one another name with `name=`.")
+            return handler
 
         return register
 
