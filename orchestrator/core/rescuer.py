@@ -1,6 +1,7 @@
 """Takes lanes back from workers whose lease has lapsed."""
 
 import logging
+import math
 import time
 
 import asyncpg
@@ -23,13 +24,14 @@ class Rescuer:
         await self._runtime.repeat("rescuer", self.run_once, self._interval)
 
     async def run_once(self) -> bool:
-        database = self._runtime.database
         try:
-            rescued = await workers.rescue_lanes(database)
+            return await self._rescue()
         except Exception:
-            self._last_contact = -self._lease
+            self._last_contact = -math.inf
             raise
-        if rescued:
+
+    async def _rescue(self) -> bool:
+        if rescued := await workers.rescue_lanes(self._runtime.database):
             log.warning("Took back %d lanes from lost workers", rescued)
         now = time.monotonic()
         if now - self._last_contact > self._lease / 2:
@@ -37,11 +39,14 @@ class Rescuer:
         self._last_contact = now
         if now - self._contact_since < self._lease:
             return False
-        lapsed = await workers.end_lapsed_workers(database)
-        for name, application_name in lapsed:
+        lapsed = await self._end_lapsed_workers()
+        for name in lapsed:
             log.warning("The lease of the worker %s has lapsed", name)
-            try:
-                await workers.end_transactions_of(database, application_name)
-            except asyncpg.InsufficientPrivilegeError:
-                log.warning("Cannot end its transactions. Grant pg_signal_backend to core's role")
         return bool(lapsed or rescued)
+
+    async def _end_lapsed_workers(self) -> list[str]:
+        try:
+            return await workers.end_lapsed_workers(self._runtime.database)
+        except asyncpg.InsufficientPrivilegeError:
+            log.warning("Cannot end a lost worker's transactions. Grant pg_signal_backend to core's role")
+            return await workers.end_lapsed_workers(self._runtime.database, their_transactions=False)

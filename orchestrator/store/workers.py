@@ -80,20 +80,24 @@ async def remove_worker(queries: Queries, id: str) -> None:
     await queries.execute("DELETE FROM ns.workers WHERE id = $1", id)
 
 
-async def end_lapsed_workers(queries: Queries, *, everyone: bool = False) -> list[tuple[str, str]]:
-    """Returns each one's name and application name."""
+async def end_lapsed_workers(queries: Queries, *, everyone: bool = False, their_transactions: bool = True) -> list[str]:
+    """Returns their names. A frozen process keeps its locks, so its transactions are ended too.
+
+    That is one statement, because once a worker's row is gone nobody would look for its transactions again.
+    Of another role's sessions, `backend_xid` can be seen and `xact_start` cannot.
+    """
     rows = await queries.fetch(
-        "DELETE FROM ns.workers WHERE expires_at < clock_timestamp() OR $1 RETURNING name, application_name", everyone
+        """
+        DELETE FROM ns.workers w WHERE expires_at < clock_timestamp() OR $1
+        RETURNING name, (
+            SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity a
+            WHERE $2 AND a.application_name = w.application_name AND pid <> pg_backend_pid()
+              AND (backend_xid IS NOT NULL OR xact_start IS NOT NULL))
+        """,
+        everyone,
+        their_transactions,
     )
-    return [(row[0], row[1]) for row in rows]
-
-
-async def end_transactions_of(queries: Queries, application_name: str) -> None:
-    """A frozen process keeps its locks for as long as its connections are open."""
-    await queries.execute(
-        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = $1 AND xact_start IS NOT NULL",
-        application_name,
-    )
+    return [row[0] for row in rows]
 
 
 async def rescue_lanes(queries: Queries) -> int:

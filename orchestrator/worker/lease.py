@@ -39,6 +39,7 @@ class Lease:
 
     async def begin(self) -> None:
         await workers.add_worker(self._runtime.database, self.id, self._identity, self._seconds)
+        self._renewed_at = time.monotonic()
 
     async def keep(self) -> None:
         """Until cancelled."""
@@ -63,7 +64,10 @@ class Lease:
 
     def troubled_since(self, moment: float) -> bool:
         """Whether PostgreSQL has been out of reach at any time since then."""
-        return self._troubled_at >= moment or time.monotonic() - self._renewed_at > 2 * self._interval + 1
+        return self._is_overdue() or self._troubled_at >= moment  # In this order, a renewal meanwhile hides nothing.
+
+    def _is_overdue(self) -> bool:
+        return time.monotonic() - self._renewed_at > 2 * self._interval + 1
 
     async def _renew_until_ended(self, worker_loop: asyncio.AbstractEventLoop) -> None:
         session = Session(self._runtime.database)
@@ -72,6 +76,8 @@ class Lease:
                 try:
                     async with asyncio.timeout(max(self._seconds / 3, 2)):
                         await self._renew(session, worker_loop)
+                    if self._is_overdue():  # A stall, or a frozen process, that ended without any error.
+                        self._troubled_at = time.monotonic()
                     self._renewed_at = time.monotonic()
                 except Exception as error:
                     if not is_passing(error):

@@ -16,7 +16,9 @@ class StallingProxy:
     def __init__(self, target_port: int) -> None:
         self.port = free_port()
         self.held = 0  # how many reads are waiting at a stall; a test can wait for this before it drops them
+        self.replies_cut = 0
         self._target_port = target_port
+        self._cut_after: bytes | None = None
         self._requests, self._replies, self._closing = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._connections: set[asyncio.Task[None]] = set()
 
@@ -44,6 +46,10 @@ class StallingProxy:
     def drop_connections(self) -> None:
         """Cuts the open connections and loses what they held. A stall stays in force for new ones."""
         asyncio.run_coroutine_threadsafe(self._drop(), self._loop).result()
+
+    def cut_reply_to(self, marker: bytes | None) -> None:
+        """The next request that contains `marker` is delivered, and its connection is cut when the reply comes."""
+        self._cut_after = marker
 
     def _call(self, action: Callable[[], None]) -> None:
         async def call() -> None:
@@ -76,10 +82,24 @@ class StallingProxy:
     async def _forward(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError):
             from_server, to_server = await asyncio.open_connection("127.0.0.1", self._target_port)
+            connection, marked = asyncio.current_task(), False
+
+            def see_request(data: bytes) -> bool:
+                nonlocal marked
+                if self._cut_after is not None and self._cut_after in data:
+                    self._cut_after, marked = None, True
+                return True
+
+            def see_reply(_: bytes) -> bool:
+                if marked and not connection.cancelling():
+                    self.replies_cut += 1
+                    connection.cancel()
+                return not marked
+
             try:
                 async with asyncio.TaskGroup() as copies:
-                    copies.create_task(self._copy(from_client, to_server, self._requests))
-                    copies.create_task(self._copy(from_server, to_client, self._replies))
+                    copies.create_task(self._copy(from_client, to_server, self._requests, see_request))
+                    copies.create_task(self._copy(from_server, to_client, self._replies, see_reply))
             except asyncio.CancelledError:
                 to_client.transport.abort()
                 to_server.transport.abort()
@@ -87,7 +107,13 @@ class StallingProxy:
             finally:
                 to_server.close()
 
-    async def _copy(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, flowing: asyncio.Event) -> None:
+    async def _copy(
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        flowing: asyncio.Event,
+        passes: Callable[[bytes], bool],
+    ) -> None:
         with contextlib.suppress(OSError):
             while data := await reader.read(1 << 16):
                 stalled = not flowing.is_set()
@@ -96,8 +122,9 @@ class StallingProxy:
                     await flowing.wait()
                 finally:
                     self.held -= stalled
-                writer.write(data)
-                await writer.drain()
+                if passes(data):
+                    writer.write(data)
+                    await writer.drain()
         await flowing.wait()  # a silent network hides a hang-up too
         with contextlib.suppress(OSError):
             writer.write_eof()
