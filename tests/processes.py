@@ -40,6 +40,17 @@ def environment(settings: Settings) -> dict[str, str]:
     return variables | {"PYTHONUNBUFFERED": "1"}
 
 
+def alive(processes: Sequence[psutil.Process]) -> list[psutil.Process]:
+    """An orphan that has exited can stay a zombie in a container, and does not count."""
+
+    def is_alive(process: psutil.Process) -> bool:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    return list(filter(is_alive, processes))
+
+
 class Process:
     """It leads its own process group, and writes to files, so a full pipe never blocks it."""
 

@@ -14,6 +14,7 @@ from orchestrator_events import FINAL_PHASES
 
 from orchestrator.bus.base import STATUS
 from orchestrator.cli.dev import app_services, console_port_option, local_console
+from orchestrator.cli.operations import print_fields
 from orchestrator.cli.process import run_process
 from orchestrator.cli.progress import ending, follow
 from orchestrator.cli.runs import print_causes
@@ -85,9 +86,15 @@ async def _enrich(runtime: Runtime, accounts: int) -> None:
             while not await outcome_is_recorded(runtime.database, run.run_id):
                 await asyncio.sleep(0.02)
         click.echo(f"\n{ending(run)}")
-        click.echo(f"  {await count_enriched(runtime.database):,} accounts now have an industry.")
-        click.echo(f"  {run.pages:,} pages were committed, with {phases['Retrying']:,} retries after a 503.")
-        click.echo(f"  {phases.total():,} status events were published, and a subscriber recorded the outcome.\n")
+        print_fields(
+            {
+                "  Accounts that now have an industry:": await count_enriched(runtime.database),
+                "  Pages committed:": run.pages,
+                "  Retries after a 503:": phases["Retrying"],
+                "  Status events published:": phases.total(),
+            }
+        )
+        click.echo("A subscriber has recorded the outcome.\n")
         print_causes(await client.causes(run))
     click.echo(f"\nThe job is in {example.__file__}\nCopy it, and run your own with: orchestrator dev APP")
 
