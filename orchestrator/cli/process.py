@@ -1,5 +1,6 @@
 """The life of a service's process: its logs, its loop and its signals."""
 
+import contextlib
 import logging
 import os
 import signal
@@ -10,8 +11,9 @@ import asyncpg
 import click
 import uvloop
 
-from orchestrator.errors import InvalidInput
+from orchestrator.errors import InvalidInput, OrchestratorError
 from orchestrator.jobs.text import clean
+from orchestrator.monitoring.logs import configure_logs
 from orchestrator.runtime import Runtime, alongside
 from orchestrator.services import open_runtime
 from orchestrator.settings import Settings
@@ -42,14 +44,20 @@ def run_process(
     port: int | None = None,
 ) -> None:
     """The first SIGTERM or Ctrl-C sets `runtime.stopping`. The second ends the process at once."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+    configure_logs(settings)
 
     async def run() -> None:
         async with open_runtime(settings, name) as runtime:
 
             async def guarded() -> None:
-                await main(runtime)
+                async with contextlib.AsyncExitStack() as stack:
+                    if port is not None:
+                        from orchestrator.monitoring.server import monitoring_server
+
+                        # There may be hundreds of these, and they would all say the same of the deployment.
+                        deployment = name not in ("worker", "subscriber")
+                        await stack.enter_async_context(monitoring_server(runtime, host, port, deployment=deployment))
+                    await main(runtime)
 
             await alongside(guarded(), _stop_on_signal(runtime))
 
@@ -57,6 +65,11 @@ def run_process(
         uvloop.run(run())
     except (asyncpg.InvalidAuthorizationSpecificationError, asyncpg.InvalidCatalogNameError) as error:
         raise InvalidInput(f"PostgreSQL refused: {clean(str(error))}. Check ORCHESTRATOR_DATABASE_URL.") from None
+    except (OrchestratorError, click.ClickException, click.Abort, click.exceptions.Exit):
+        raise
+    except Exception:
+        log.critical("Stopped by a fault", exc_info=True)  # Python's own traceback would be neither cleaned nor JSON.
+        raise SystemExit(1) from None
 
 
 async def _stop_on_signal(runtime: Runtime) -> None:

@@ -13,6 +13,16 @@ _PATIENCE = 3600
 
 async def migrate(database: Database) -> list[str]:
     """Returns the names of the migrations that this call applied."""
+    try:
+        return await _migrate(database)
+    except asyncpg.InsufficientPrivilegeError as error:
+        raise OrchestratorError(
+            f"PostgreSQL refused to migrate: {error.args[0]}. The role must own the schema. Have an administrator run "
+            f'CREATE SCHEMA "{database.namespace}" AUTHORIZATION <role>, or migrate as its owner.'
+        ) from None
+
+
+async def _migrate(database: Database) -> list[str]:
     async with database.transaction() as queries:
         connection, namespace = queries.connection, database.namespace
         await connection.execute(
@@ -38,6 +48,10 @@ async def check_schema(queries: Queries) -> None:
         missing = await _missing(queries)
     except asyncpg.UndefinedTableError:
         raise Unavailable(f"The schema {queries.namespace!r} does not exist. Run `orchestrator migrate`.") from None
+    except asyncpg.InsufficientPrivilegeError:
+        raise OrchestratorError(
+            f"This role may not use the schema {queries.namespace!r}. Connect as the role that migrated it."
+        ) from None
     if missing:
         raise Unavailable(f"The schema {queries.namespace!r} is older than this release. Run `orchestrator migrate`.")
 
