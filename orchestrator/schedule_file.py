@@ -98,10 +98,7 @@ def read_schedules(data: bytes, source: str = "schedules.toml") -> list[Schedule
         raise InvalidInput(f"{source}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         where = str(error).replace("at end of document", f"at line {text.count(chr(10)) + 1}, the end of the file")
-        raise InvalidInput(
-            f'{source} is not valid TOML: {where}. Text needs straight quotes, as in every = "6h", '
-            "and true and false are lower case."
-        ) from None
+        raise InvalidInput(f"{source} is not valid TOML: {where}. {_syntax_hint(text)}") from None
 
     specs = []
     name = None
@@ -112,6 +109,15 @@ def read_schedules(data: bytes, source: str = "schedules.toml") -> list[Schedule
         place = source + _line_of(text, name, fault.key) + ("" if name is None else f", schedule {name[:80]!r}")
         raise InvalidInput(f"{place}: {fault.problem}") from None
     return specs
+
+
+def _syntax_hint(text: str) -> str:
+    """An editor does not show the first two causes."""
+    if re.search(r"\r(?!\n)", text):
+        return "Its lines end in CR alone. Save it with LF or CRLF line endings."
+    if found := re.search(r"""^[^#"'\n]*\xa0""", text, re.MULTILINE):
+        return f"Line {text.count(chr(10), 0, found.start()) + 1} has a non-breaking space. Type a plain one."
+    return 'Text needs straight quotes, as in every = "6h", and true and false are lower case.'
 
 
 def _schedule_tables(document: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Applying and watching `schedules.toml`."""
 
 import os
+import time
 from datetime import timedelta
 
 import pytest
@@ -87,6 +88,7 @@ async def test_an_edit_takes_effect_on_the_next_heartbeat_and_an_operators_disab
     await b.beat()
     assert await cadence_of_a(b) == "every 2 hours"
     file.write_text(FILE)
+    os.utime(file, (time.time() + 60,) * 2)  # A file's clock is coarser than the database's.
     await b.replica(file)
     assert [(s.cadence, s.state) for s in await b.client.schedules()] == [
         ("every 6 hours", "disabled"),

@@ -135,13 +135,16 @@ async def test_replicas_false_heartbeats_and_kills(kafka_settings, tmp_path):
                 " GROUP BY scheduled_for"
             )
             assert list(map(tuple, per_slot)) == [(60, 60, True)] * 2
-            assert await database.fetchval(
-                """
+            assert (
+                await database.fetchval(
+                    """
                 SELECT max((SELECT count(*) FROM ns.runs
                             WHERE created_at <= r.created_at AND finished_at > r.created_at))
                 FROM ns.runs r
                 """
-            ) <= 10
+                )
+                <= 10
+            )
 
             async with Client(settings=settings) as client:
                 await client.set_schedule("hang", "hang", every="10m")

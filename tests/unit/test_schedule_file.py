@@ -86,3 +86,12 @@ def test_files_that_are_not_ours() -> None:
         read_schedules(FILE.encode("utf-16"))
     with pytest.raises(InvalidInput, match="larger than"):
         read_schedules(b" " * (MAX_BYTES + 1))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("[schedules.a]\rjob = 'j'\r", "CR alone"), ("[schedules.a]\njob =\xa0'j'", "Line 2 has a non-b")],
+)
+def test_invisible_faults_are_named(text: str, cause: str) -> None:
+    with pytest.raises(InvalidInput, match=cause):
+        read_schedules(text.encode())
