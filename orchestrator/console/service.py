@@ -7,11 +7,16 @@ import socket
 from collections.abc import Callable, Iterator
 
 import uvicorn
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Mount, Route, Router
 
 from orchestrator.client import Client
 from orchestrator.console.app import console_app
 from orchestrator.console.guard import Guard, is_loopback
+from orchestrator.console.refusals import Refused
 from orchestrator.errors import InvalidInput
+from orchestrator.monitoring.routes import monitoring_routes
 from orchestrator.runtime import Runtime, alongside
 from orchestrator.services import Service
 
@@ -25,6 +30,23 @@ class _Server(uvicorn.Server):
         yield
 
 
+def _monitoring(runtime: Runtime) -> list[Route]:
+    """Probes send no token and any Host. The metrics name jobs, so they are guarded like the API."""
+    routes, guard = {route.path: route for route in monitoring_routes(runtime)}, Guard(runtime.settings)
+    scrape = routes.pop("/metrics").endpoint
+
+    async def guarded_scrape(request: Request) -> Response:
+        try:
+            guard.check_route(request)
+            await guard.access(request)
+        except Refused as refusal:
+            return refusal.response()
+        metrics: Response = await scrape(request)
+        return metrics
+
+    return [*routes.values(), Route("/metrics", guarded_scrape)]
+
+
 def console_service(
     host: str = "127.0.0.1", port: int = DEFAULT_PORT, *, on_ready: Callable[[str], object] | None = None
 ) -> Service:
@@ -36,7 +58,7 @@ def console_service(
                 f"The console needs a token to listen on {host}. Set ORCHESTRATOR_CONSOLE_TOKEN to a long random text."
             )
         client = Client(settings=runtime.settings)
-        app = console_app(client, closing=runtime.stopping)
+        app = Router([*_monitoring(runtime), Mount("", console_app(client, closing=runtime.stopping))])
         config = uvicorn.Config(
             app, log_config=None, log_level="warning", lifespan="off", proxy_headers=False, timeout_graceful_shutdown=5
         )

@@ -1,5 +1,7 @@
 """Every endpoint. A handler's docstring is its description in the OpenAPI document."""
 
-from orchestrator.console.api import dead_letters, insight, jobs, runs
+from orchestrator.console.api import dead_letters, insight, jobs, runs, schedules
 
-ENDPOINTS = [endpoint for module in (runs, jobs, dead_letters, insight) for endpoint in module.section.endpoints]
+ENDPOINTS = [
+    endpoint for module in (runs, jobs, schedules, dead_letters, insight) for endpoint in module.section.endpoints
+]
