@@ -1,4 +1,4 @@
-"""Installs what a local Kafka needs: Java, Maven, kcat and the broker's jars."""
+"""Installs the programs that the tests need, and a local Kafka's jars."""
 
 import contextlib
 import fcntl
@@ -12,13 +12,16 @@ from pathlib import Path
 KAFKA_VERSION = "4.4.0"
 _LOG4J_VERSION = "2.25.5"
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "heartbeat-orchestrator"
-_APT = {"java": "default-jre-headless", "mvn": "maven", "kcat": "kcat"}
-_BREW = {"java": "openjdk", "mvn": "maven", "kcat": "kcat"}
+_PACKAGES = {"mvn": "maven", "kcat": "kcat", "pgbouncer": "pgbouncer", "chromium": "chromium"}
+_APT = _PACKAGES | {"java": "default-jre-headless"}
+_BREW = _PACKAGES | {"java": "openjdk"}
 _JARS = [
     ("org.apache.kafka", "kafka_2.13", KAFKA_VERSION),
     ("org.apache.logging.log4j", "log4j-core", _LOG4J_VERSION),
     ("org.apache.logging.log4j", "log4j-slf4j-impl", _LOG4J_VERSION),
 ]
+
+os.environ["PATH"] += f"{os.pathsep}/usr/sbin"  # Where Debian puts pgbouncer.
 
 
 def run(*command: str | Path, **options) -> None:
@@ -42,7 +45,7 @@ def require(*programs: str) -> None:
         elif shutil.which("brew"):
             run("brew", "install", *(_BREW[program] for program in missing))
         else:
-            raise RuntimeError(f"The Kafka tests need {', '.join(missing)} on the PATH, and cannot install it here.")
+            raise RuntimeError(f"The tests need {', '.join(missing)} on the PATH, and cannot install it here.")
 
 
 def kafka_classpath() -> str:
