@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import shlex
 import socket
 import tomllib
 from collections import Counter
@@ -11,9 +12,11 @@ import asyncpg
 import pytest
 from httpx2 import AsyncClient
 
+from orchestrator import Client
 from orchestrator.store.scratch import scratch_database
 from orchestrator.testing import open_engine
 from tests import docs
+from tests.processes import Processes
 from tests.vendor import Vendor
 from tests.waiting import until
 
@@ -48,7 +51,7 @@ async def shop(postgres_url, monkeypatch):
         await connection.close()
 
 
-async def test_the_backfill(database_url, shop):
+async def test_the_backfill_from_the_command_line(settings, shop, tmp_path):
     recipe = "Backfill a large table in another database"
     await shop.execute(tables(recipe))
     await shop.execute(
@@ -57,13 +60,18 @@ async def test_the_backfill(database_url, shop):
         UPDATE sales.order_line SET quantity = -1 WHERE (order_id, line_no) = (1500, 3)
         """
     )
-    async with open_engine(docs.load(PAGE, recipe).app, database_url=database_url) as engine:
-        assert (await engine.run("backfill_totals", limit=100)).success == 100
-        run = await engine.run("backfill_totals")
-        assert (run.phase, run.success, run.failed) == ("Completed", 9899, 1)
-        assert [error.key for error in await engine.client.errors(run)] == ["1500, 3"]
-        await shop.execute("UPDATE sales.order_line SET quantity = 9 WHERE quantity < 0")
-        assert (await engine.wait(await engine.client.replay(run))).success == 1
+    (tmp_path / "jobs.py").write_text(docs.blocks(PAGE, recipe)[0])
+    trial, rest = [shlex.split(line, comments=True)[1:] for line in docs.blocks(PAGE, recipe, "sh")[0].splitlines()]
+    with Processes(settings, tmp_path) as processes:
+        await processes.start("dev", "jobs:app", "--port", 0).logged("Worker ready")
+        await processes.run(*trial)
+        await processes.run(*rest, code=3)
+        async with Client(settings=settings) as client:
+            run, tried = await client.runs()
+            assert (tried.success, run.phase, run.success, run.failed) == (100, "Completed", 9899, 1)
+            assert [error.key for error in await client.errors(run)] == ["1500, 3"]
+            await shop.execute("UPDATE sales.order_line SET quantity = 9 WHERE quantity < 0")
+            assert (await client.wait(await client.replay(run), timeout=60)).success == 1
     assert await shop.fetchval("SELECT count(*) FROM sales.order_line WHERE total_cents = quantity * 125") == 10_000
 
 
