@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import threading
 from collections.abc import Awaitable, Callable
 
 import anyio
@@ -19,6 +20,7 @@ from orchestrator.services import open_runtime
 from orchestrator.settings import Settings
 
 log = logging.getLogger("orchestrator")
+_CLEAN_UP = 5.0
 
 port_option = click.option("--port", type=click.IntRange(0, 65535), help="Serve health and metrics on this port.")
 host_option = click.option("--host", default="127.0.0.1", show_default=True, help="The address for --port.")
@@ -61,8 +63,17 @@ def run_process(
 
             await alongside(guarded(), _stop_on_signal(runtime))
 
+    # The loop's clean-up would wait for ever for a handler that swallows its cancellation.
+    watchdog = threading.Timer(_CLEAN_UP, _give_up)
+
+    async def run_then_watch() -> None:
+        try:
+            await run()
+        finally:
+            watchdog.start()
+
     try:
-        uvloop.run(run())
+        uvloop.run(run_then_watch())
     except (asyncpg.InvalidAuthorizationSpecificationError, asyncpg.InvalidCatalogNameError) as error:
         raise InvalidInput(f"PostgreSQL refused: {clean(str(error))}. Check ORCHESTRATOR_DATABASE_URL.") from None
     except (OrchestratorError, click.ClickException, click.Abort, click.exceptions.Exit):
@@ -70,6 +81,13 @@ def run_process(
     except Exception:
         log.critical("Stopped by a fault", exc_info=True)  # Python's own traceback would be neither cleaned nor JSON.
         raise SystemExit(1) from None
+    finally:
+        watchdog.cancel()
+
+
+def _give_up() -> None:
+    log.critical("A task ignores its cancellation. Stopping without it")
+    os._exit(1)
 
 
 async def _stop_on_signal(runtime: Runtime) -> None:

@@ -17,6 +17,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from orchestrator.monitoring.readiness import BLOCKED, PROBE_TIMEOUT, Readiness, Shared
 from orchestrator.runtime import Runtime
 from orchestrator.store.diagnosis import Vitals, read_vitals
+from orchestrator.subscribers.courier import Courier
 from orchestrator.worker.service import Worker
 from orchestrator.worker.usage import DURATION_BUCKETS
 
@@ -41,7 +42,7 @@ class Metrics:
     def __init__(self, runtime: Runtime, readiness: Readiness, *, deployment: bool) -> None:
         self._runtime, self._readiness = runtime, readiness
         self._process = ProcessCollector(registry=None)
-        self._sources = [Shared(self._read_workers), *([Shared(self._read_deployment)] if deployment else [])]
+        self._sources = [Shared(self._read_parts), *([Shared(self._read_deployment)] if deployment else [])]
 
     async def render(self) -> bytes:
         """What an outage or a blocked loop hides is left out, and the rest says why."""
@@ -65,9 +66,10 @@ class Metrics:
             _gauges("loop_late_seconds", "How overdue each loop's pass is.", ["loop"], late),
         ]
 
-    async def _read_workers(self) -> list[Metric]:
+    async def _read_parts(self) -> list[Metric]:
         workers = [part for part in self._runtime.health.parts if isinstance(part, Worker)]
-        return list(_worker_metrics(workers)) if workers else []
+        couriers = [part for part in self._runtime.health.parts if isinstance(part, Courier)]
+        return [*(_worker_metrics(workers) if workers else ()), *([_deliveries(couriers)] if couriers else ())]
 
     async def _read_deployment(self) -> list[Metric]:
         try:
@@ -106,12 +108,21 @@ def _worker_metrics(workers: Sequence[Worker]) -> Iterator[Metric]:
     yield _gauge("worker_backlog", "Ready pages that this process has heard of.", sum(len(w.backlog) for w in workers))
 
 
+def _deliveries(couriers: Sequence[Courier]) -> Metric:
+    family = CounterMetricFamily("orchestrator_deliveries", "Attempts at events.", labels=["subscriber", "outcome"])
+    for courier in couriers:
+        for outcome in ("delivered", "retried", "dead_lettered"):
+            family.add_metric([courier.subscriber.name, outcome], getattr(courier, outcome))
+    return family
+
+
 def _deployment_metrics(vitals: Vitals) -> Iterator[Metric]:
     yield _gauge("deployment_readable", "0 if the deployment's metrics could not be read.", 1)
     runs = {("running",): vitals.running_runs, ("paused",): vitals.paused_runs}
     yield _gauges("live_runs", "Runs that have not ended.", ["state"], runs)
     yield _gauge("waiting_lanes", "Lanes that wait for a retry or a later start.", vitals.waiting_lanes)
     yield _gauge("open_dead_letters", "Dead letters neither replayed nor discarded.", vitals.open_dead_letters)
+    yield _gauge("parked_events", "Events that wait for a subscriber's retry.", vitals.parked_events)
     age = float("inf") if vitals.heartbeat_age is None else vitals.heartbeat_age
     yield _gauge("heartbeat_age_seconds", "Since a core last consumed a heartbeat.", age)
     yield _gauge("outbox_age_seconds", "The age of the oldest unpublished event.", vitals.outbox_age)

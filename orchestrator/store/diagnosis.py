@@ -41,6 +41,7 @@ _TOTALS = f"""
            {_count("ns.runs WHERE state = 'paused' ORDER BY id")} AS paused_runs,
            {_count("ns.lanes WHERE state = 'waiting' ORDER BY due_at")} AS waiting_lanes,
            {_count("ns.dead_letters WHERE state = 'open' ORDER BY created_at")} AS open_dead_letters,
+           {_count("ns.parked_events")} AS parked_events,
            {_seconds("SELECT heartbeat_at FROM ns.leader", "clock_timestamp()")} AS heartbeat_age,
            greatest(0, {_seconds(_OLDEST_UNSENT, "clock_timestamp()")}) AS outbox_age,
            greatest(0, {_seconds("SELECT min(due_at) FROM ns.lanes WHERE state = 'waiting'")}) AS timer_lag,
@@ -78,6 +79,7 @@ class Vitals:
     paused_runs: int
     waiting_lanes: int
     open_dead_letters: int
+    parked_events: int
     heartbeat_age: float | None
     outbox_age: float
     timer_lag: float

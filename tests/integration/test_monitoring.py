@@ -34,7 +34,7 @@ from tests.waiting import until
 COMPOSE = Path(__file__).parents[2] / "compose"
 APP = """
 import logging, os, sys, time
-from orchestrator import App, Ids, Page, Retry, RetryableError
+from orchestrator import App, Ids, JobStatus, Page, Retry, RetryableError
 
 logging.basicConfig()
 app = App()
@@ -47,6 +47,9 @@ def count(page: Page):
         raise RetryableError("not now")
     if page.number == 1:
         page.fail(page.records[0], "unknown")
+
+@app.subscriber(phases={"Completed"}, start="beginning")
+async def hear(status: JobStatus): ...
 
 @app.job()
 async def block(page: Page):
@@ -121,16 +124,18 @@ def processes(kafka_settings, database, tmp_path):
 
 async def test_metrics_logs_and_a_blocked_loop(processes, kafka_settings):
     core, worker = processes.start("core", "--port", 0), processes.start("worker", "jobs:app", "--port", 0)
-    core_url, worker_url = await address_of(core), await address_of(worker)
+    subscriber = processes.start("subscriber", "jobs:app", "--port", 0)
+    core_url, worker_url, subscriber_url = await asyncio.gather(*map(address_of, (core, worker, subscriber)))
     await worker.logged("Worker ready")
-    await asyncio.gather(ready(core_url), ready(worker_url))
+    await asyncio.gather(ready(core_url), ready(worker_url), ready(subscriber_url))
     async with Client(settings=kafka_settings) as client:
         run = await client.wait(await client.start("count", ids=range(5)), timeout=60)
 
         async def complete():
-            metrics = await scrape(core_url) | await scrape(worker_url)
+            metrics = await scrape(core_url) | await scrape(worker_url) | await scrape(subscriber_url)
+            heard = metrics.get(("orchestrator_deliveries_total", "delivered", "hear")) == 1
             counted = metrics.get(("orchestrator_page_seconds_count", "count")) == 4
-            return counted and metrics.get(("orchestrator_live_runs", "running")) == 0 and metrics
+            return heard and counted and metrics.get(("orchestrator_live_runs", "running")) == 0 and metrics
 
         metrics = await until(complete)
         assert metrics["orchestrator_records_total", "count", "success"] == 4
@@ -163,7 +168,7 @@ async def test_metrics_logs_and_a_blocked_loop(processes, kafka_settings):
         await client.wait(blocker, timeout=60)
         await ready(worker_url)
 
-    assert await asyncio.gather(worker.stop(), core.stop()) == [0, 0]
+    assert await asyncio.gather(worker.stop(), core.stop(), subscriber.stop()) == [0, 0, 0]
     lines = [json.loads(line) for line in worker.stderr.splitlines()]
     mine = [line for line in lines if line["logger"] == "mine"]
     assert [(line["page"], line["attempt"], line["size"]) for line in mine] == [
@@ -187,9 +192,8 @@ async def test_readiness_follows_postgresql_and_kafka(kafka_settings, database, 
         )
         async with (
             open_runtime(settings, "test") as runtime,
-            monitoring_server(runtime, "127.0.0.1", 0, deployment=True) as port,
+            monitoring_server(runtime, "127.0.0.1", 0, deployment=True) as url,
         ):
-            url = f"http://127.0.0.1:{port}"
             await problems_become(url, lambda problems: problems == {"process": "Starting."})
             runtime.health.due["idle"] = float("inf")
             await ready(url)
@@ -239,7 +243,7 @@ async def test_a_plain_worker_imports_no_server_and_no_tracing(processes, kafka_
 async def test_a_port_in_use_is_named(processes):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         core = await processes.run("core", "--port", taken.getsockname()[1], code=1)
-    assert "Check --host and --port" in core.stderr and "Traceback" not in core.stderr
+    assert "another --port" in core.stderr and "Traceback" not in core.stderr
 
 
 async def test_spans_lead_from_a_command_to_its_pages(processes, kafka_settings):
