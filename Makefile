@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The variable carries the pins into the isolated build, which -c does not reach.
 INSTALL := PIP_CONSTRAINT=constraints.txt $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: test lint format demo constraints
+.PHONY: test lint format bench soak demo constraints
 
 # Pass options to pytest like this: make test ARGS="tests/unit -k retry"
 test: lint
@@ -20,6 +20,15 @@ lint: .venv/installed-dev
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# Against the peers. Options go to tests/benchmarks/peers/run: make bench ARGS="--workload fleet --scale 10"
+bench:
+	PEERS_PIP="-e ." tests/benchmarks/peers/run --peer-file tests/benchmarks/peer_adapter.py $(ARGS) \
+		| $(PYTHON) tests/benchmarks/ratios.py
+
+# Random faults for as long as asked: make soak ARGS="--faults 1000 --brokers 3"
+soak: .venv/installed-dev
+	$(BIN)/python -m tests.faults.soak $(ARGS)
 
 demo: .venv/installed-runtime
 	$(BIN)/orchestrator demo

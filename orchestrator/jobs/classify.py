@@ -10,7 +10,7 @@ from datetime import UTC
 from typing import Any, Literal
 
 from orchestrator.errors import InvalidInput
-from orchestrator.jobs.errors import RetryableError, Snooze, TerminalError
+from orchestrator.jobs.errors import RetryableError, Snooze, TerminalError, Throttled
 from orchestrator.jobs.text import clean
 
 Kind = Literal["retry", "terminal", "fatal", "snooze"]
@@ -94,7 +94,9 @@ def _recognise(error: Any) -> Verdict | None:
     if isinstance(error, Snooze):
         return Verdict("snooze", _text(error), error.delay)
     if isinstance(error, RetryableError):
-        return Verdict("retry", _text(error) or _describe(error), getattr(error, "after", None))
+        return Verdict(
+            "retry", _text(error) or _describe(error), getattr(error, "after", None), isinstance(error, Throttled)
+        )
     if isinstance(error, TerminalError):
         return Verdict("terminal", _text(error) or _describe(error))
     names = _ancestry(error.__class__)

@@ -11,6 +11,10 @@ class RetryableError(Exception):
         self.after = None if after is None else to_seconds(after, "RetryableError's after")
 
 
+class Throttled(RetryableError):
+    """What a 429 means, for a vendor that says it otherwise. With a resource, all its users slow down."""
+
+
 class TerminalError(Exception):
     """Trying again would not help."""
 

@@ -44,6 +44,12 @@ def _integer(value: Any) -> int:
     return number
 
 
+def _number(value: Any) -> Decimal:
+    if not (number := Decimal(str(value))).is_finite():
+        raise ValueError
+    return number
+
+
 def _text(value: Any) -> str:
     text = str(value)
     if len(text) > _MAX_ID_LENGTH or "\0" in text or not (text.isascii() or text.encode()):
@@ -81,7 +87,7 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     **dict.fromkeys(("int2", "int4", "int8"), (_integer, "a whole number")),
     **dict.fromkeys(("text", "varchar"), (_text, "text of at most 2,000 characters")),
     "uuid": (_uuid, "a UUID"),
-    "numeric": (lambda value: Decimal(str(value)), "a number"),
+    "numeric": (_number, "a number"),
     "date": (lambda value: date.fromisoformat(str(value)), "a date like 2027-01-31"),
     "timestamp": (_timestamp, "a time like 2027-01-31T09:00:00, without a zone"),
     "timestamptz": (_timestamptz, "a time like 2027-01-31T09:00:00Z"),

@@ -3,8 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
-from datetime import datetime
+from datetime import date, datetime
+from decimal import Decimal
+from operator import itemgetter
 from typing import Any, Generic, Protocol, overload
+from uuid import UUID
 
 from typing_extensions import TypeVar
 
@@ -21,7 +24,9 @@ from orchestrator.jobs.text import clean
 Record = TypeVar("Record", default=Any)
 Params = TypeVar("Params", default=Any)
 T = TypeVar("T")
+Key = int | str | UUID | date | Decimal | tuple[Any, ...]
 
+_LOOK_BACK = 16
 _each_record: ContextVar[Any] = ContextVar("each_record", default=NOBODY)
 
 
@@ -100,6 +105,8 @@ class Page(Step[Params], Generic[Record, Params]):
         self._outcomes: dict[Any, Outcome] = {}
         self._each_results: dict[Any, Any] = {}
         self._staged_outside_each = False
+        self._first_joinable = 0
+        self._last_place: dict[Any, int] = {}
         self._known: dict[Any, Any] | None = None
         self._by_identity: dict[int, Any] | None = None
 
@@ -119,21 +126,23 @@ class Page(Step[Params], Generic[Record, Params]):
         """The same for the same records, through retries and replays. New in the next run."""
         return digest(self._host.original_id, "page", sorted(map(spell, self._keys)))
 
-    def key_for(self, record: Record) -> str:
+    def key_for(self, record: Record | Key) -> str:
         """An idempotency key for one record, whichever page it is on."""
         return digest(self._host.original_id, "record", spell(self._find(record)))
 
-    def fail(self, record: Record, reason: object) -> None:
+    def fail(self, record: Record | Key, reason: object) -> None:
         """Gives up on the record. Its staged rows are dropped, and it gets a record error."""
         error = reason if isinstance(reason, BaseException) else None
         message = Outcome.of(error).message if error else clean(str(reason))
         self._outcomes[self._find(record)] = Outcome("terminal", message, error=error)
 
-    def skip(self, record: Record) -> None:
+    def skip(self, record: Record | Key) -> None:
         """Counts the record as skipped. Its staged rows are kept."""
         self._outcomes[self._find(record)] = SKIP
 
-    def retry(self, record: Record, reason: object = "Marked for retry", *, after: Duration | None = None) -> None:
+    def retry(
+        self, record: Record | Key, reason: object = "Marked for retry", *, after: Duration | None = None
+    ) -> None:
         """Drops the record's staged rows and brings it back after the backoff. The rest of the page commits."""
         seconds = None if after is None else to_seconds(after, "after")
         self._outcomes[self._find(record)] = Outcome("retry", clean(str(reason)), seconds)
@@ -160,6 +169,7 @@ class Page(Step[Params], Generic[Record, Params]):
                 _each_record.set(key)
                 results[position] = await host.call(call, record)
 
+        self._first_joinable = len(self._writes)
         callers = [asyncio.create_task(caller()) for _ in range(min(concurrency, len(todo)))]
         host.each_began(callers)
         try:
@@ -179,22 +189,42 @@ class Page(Step[Params], Generic[Record, Params]):
         if self._by_identity is None:
             self._by_identity = dict(zip(map(id, self._records), self._keys, strict=True))
         key = self._by_identity.get(id(record), NOBODY)
-        if key is NOBODY and (key := self._carried(record, self._key)) is NOBODY:
+        if key is NOBODY and (key := self._all_carried([record], self._key)[0]) is NOBODY:
             raise InvalidInput("That is not a record of this page. Pass one of page.records, or its key.")
         return key
 
-    def _carried(self, row: Any, columns: tuple[str, ...]) -> Any:
+    def _all_carried(self, rows: list[Any], columns: tuple[str, ...]) -> list[Any]:
         if self._known is None:
             self._known = dict(zip(self._keys, self._keys, strict=True))
         try:
-            key = row[columns[0]] if type(row) is dict and len(columns) == 1 else key_of(row, columns)
-            if key in self._known:
-                return self._known[key]
+            return list(map(self._known.__getitem__, map(itemgetter(*columns), rows)))
+        except (LookupError, TypeError):
+            return [self._carried(self._known, row, columns) for row in rows]
+
+    def _carried(self, known: dict[Any, Any], row: Any, columns: tuple[str, ...]) -> Any:
+        try:
+            key = key_of(row, columns)
+            if key in known:
+                return known[key]
         except (LookupError, AttributeError, TypeError):
             return NOBODY
-        if NOBODY not in self._known:  # A vendor's JSON spells a UUID or a number as text.
-            self._known = {NOBODY: NOBODY} | {spell(known): known for known in self._keys} | self._known
-        return self._known.get(spell(key), NOBODY)
+        if NOBODY not in known:  # A vendor's JSON spells a UUID or a number as text.
+            known.update({NOBODY: NOBODY} | {spell(own): own for own in self._keys} | known)
+        return known.get(spell(key), NOBODY)
+
+    def _add(self, write: Write) -> None:
+        """The calls of `each` interleave anyway, so a write may join an earlier one if its record's order is kept."""
+        current = _each_record.get()
+        if current is NOBODY:
+            super()._add(write)
+            return
+        for place in range(max(self._last_place.get(current, 0), self._first_joinable), len(self._writes))[:_LOOK_BACK]:
+            if self._writes[place].absorb(write):
+                break
+        else:
+            place = len(self._writes)
+            self._writes.append(write)
+        self._last_place[current] = place
 
     def _owners(self, write: Write, owner: Columns | None) -> list[Any]:
         rows, current = write.rows, _each_record.get()
@@ -202,12 +232,11 @@ class Page(Step[Params], Generic[Record, Params]):
         if current is not NOBODY or not self._keys or write.kind in ("execute", "start"):
             return [current] * len(rows)
         if owner is not None:
-            columns = column_names(owner)
-            return [self._carried(row, columns) for row in rows]
-        owners = [self._carried(row, self._key) for row in rows]
+            return self._all_carried(rows, column_names(owner))
+        owners = self._all_carried(rows, self._key)
         if len(write.key) == len(self._key) and write.key != self._key and NOBODY in owners:
             # Under another name, the values are taken for keys only if every one of them is.
-            renamed = [self._carried(row, write.key) for row in rows]
+            renamed = self._all_carried(rows, write.key)
             if NOBODY not in renamed:
                 return renamed
         return owners

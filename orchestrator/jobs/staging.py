@@ -62,6 +62,18 @@ class Write:
     key: tuple[str, ...] = ()
     owners: list[Any] = field(default_factory=list)
 
+    def absorb(self, later: "Write") -> bool:
+        """Takes over its rows if they can go in the same statement, so that staging one at a time costs no more."""
+        if later.kind in ("write", "start") or (later.kind, later.target, later.key) != (
+            self.kind,
+            self.target,
+            self.key,
+        ):
+            return False
+        self.rows += later.rows
+        self.owners += later.owners
+        return True
+
     def only(self, keep: Callable[[Any], bool]) -> "Write":
         """The rows whose owner passes."""
         kept = [i for i, owner in enumerate(self.owners) if keep(owner)]
@@ -122,6 +134,10 @@ class Staging:
     def _stage(self, write: Write, owner: Columns | None) -> None:
         if write.rows:
             write.owners = self._owners(write, owner)
+            self._add(write)
+
+    def _add(self, write: Write) -> None:
+        if not (self._writes and self._writes[-1].absorb(write)):
             self._writes.append(write)
 
     def _owners(self, write: Write, owner: Columns | None) -> list[Any]:

@@ -101,14 +101,23 @@ class Database(Queries):
         """A connection outside the pool, which the caller closes. JSON columns take and give Python values."""
         from pydantic_core import from_json, to_json
 
-        connection: Connection = await asyncpg.connect(
-            self._url,
-            timeout=min(10, self.settings.database_timeout),
-            command_timeout=self.settings.database_timeout,
-            statement_cache_size=0 if self.settings.pgbouncer else 256,
-            max_cached_statement_lifetime=0,
-            server_settings={"application_name": self.application_name},
-        )
+        try:
+            connection: Connection = await asyncpg.connect(
+                self._url,
+                timeout=min(10, self.settings.database_timeout),
+                command_timeout=self.settings.database_timeout,
+                statement_cache_size=0 if self.settings.pgbouncer else 256,
+                max_cached_statement_lifetime=0,
+                server_settings={"application_name": self.application_name},
+            )
+        except OSError:  # A certificate's error is a ValueError too.
+            raise
+        except (ValueError, OverflowError) as error:  # asyncpg's own text may quote a part of the password.
+            detail = f" {error}." if isinstance(error, asyncpg.ClientConfigurationError) and "`" in str(error) else ""
+            raise InvalidInput(
+                f"The database URL cannot be read.{detail} Write it like postgresql://user:password@host:5432/name, "
+                "with characters such as / @ # in the password percent-encoded."
+            ) from None
         await connection.set_type_codec(
             "json", schema="pg_catalog", format="binary", encoder=to_json, decoder=from_json
         )

@@ -1,9 +1,14 @@
 """What a worker does to lanes. The statements that every page needs are functions in the migrations."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+import asyncpg
+
 from orchestrator.store.database import Queries, Row
+
+_run_id = itemgetter(0)
 
 
 class Wanted(NamedTuple):
@@ -22,17 +27,27 @@ async def claim_lanes(queries: Queries, worker: str, wanted: Sequence[Wanted], f
     return await queries.fetch("SELECT * FROM ns.claim_lanes($1, $2)", worker, claims)
 
 
-async def commit_pages(queries: Queries, checkpoints: Sequence[tuple[Any, ...]]) -> tuple[set[int], set[str]]:
-    """Each is an SQL `checkpoint` without its round. Returns the tokens that committed and the runs that must halt."""
+class Fenced(Exception):
+    """Nothing was committed, because these tokens no longer hold their lanes at that version."""
+
+    def __init__(self, tokens: Collection[int] = ()) -> None:
+        self.tokens = tokens
+
+
+async def commit_pages(queries: Queries, checkpoints: Sequence[tuple[Any, ...]]) -> Collection[str]:
+    """Each is an SQL `checkpoint` without its round. Returns the runs that must halt."""
     rounds: dict[str, int] = {}
     numbered = []
-    for checkpoint in checkpoints:
+    for checkpoint in sorted(checkpoints, key=_run_id):
         rounds[checkpoint[0]] = number = rounds.get(checkpoint[0], 0) + 1
         numbered.append((number, *checkpoint))
-    committed, halted = (
-        await queries.fetch("SELECT * FROM ns.commit_pages($1, $2, $3)", list(rounds), numbered, max(rounds.values()))
-    )[0]
-    return set(committed or ()), set(map(str, halted))
+    try:
+        halted = (await queries.fetch("SELECT ns.commit_pages($1, $2)", numbered, max(rounds.values())))[0][0]
+    except asyncpg.PostgresError as error:
+        if error.sqlstate == "OF001":
+            raise Fenced({int(token) for token in str(error.detail).strip("{}").split(",")}) from None  # type: ignore[attr-defined]
+        raise
+    return set(map(str, halted)) if halted else ()
 
 
 async def overdue_lanes(queries: Queries, jobs: Sequence[str], age: float, limit: int) -> list[Wanted]:

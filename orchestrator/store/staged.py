@@ -98,7 +98,13 @@ class StagedWrites:
         connection = queries.connection
         self.statements += 1
         if write.kind == "execute":
-            await connection.execute(write.target, *write.rows[0])
+            if len(write.rows) > 1 and write.rows[0]:
+                await connection.executemany(write.target, write.rows)
+            else:
+                for (
+                    arguments
+                ) in write.rows:  # Without arguments it may be several statements, which cannot be prepared.
+                    await connection.execute(write.target, *arguments)
         elif write.kind == "write":
             await write.target(connection, list(write.rows))
         elif unmatched := await write_rows(connection, await self._shapes.get(connection, write.target), write):

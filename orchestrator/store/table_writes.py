@@ -51,8 +51,7 @@ def _statements(write: Write) -> Iterator[list[int]]:
         with contextlib.suppress(TypeError):  # Locking in key order avoids deadlocks; mixed types have no order.
             positions = sorted(positions, key=keys.__getitem__)
         rounds = _without_repeats(positions, keys) if repeats else [positions]
-    names = rows[0].keys()
-    if all(row.keys() == names for row in rows):
+    if set(map(len, rows)) == {len(set().union(*rows))}:
         yield from rounds
         return
     for group in rounds:
@@ -76,7 +75,7 @@ def _source(shape: Shape, names: Sequence[str], rows: _Rows, by_row: bool) -> tu
     arrays, places, values = [], [], []
     for number, name in enumerate(names, 1):
         column = shape.column(name)
-        array, as_text = _sendable(name, column, [row[name] for row in rows])
+        array, as_text = _sendable(name, column, list(map(itemgetter(name), rows)))
         arrays.append(array)
         places.append(f"${number}::{'text' if as_text else column.sql_type}{'' if by_row else '[]'}")
         values.append(f"c{number}::{column.sql_type} AS c{number}")

@@ -15,6 +15,7 @@ from orchestrator.jobs.staging import NOBODY
 from orchestrator.store import lanes, record_errors
 from orchestrator.store.database import Queries, is_transient
 from orchestrator.store.dead_letters import add_dead_letter
+from orchestrator.store.lanes import Fenced
 from orchestrator.store.runs import get_run
 from orchestrator.store.staged import StagedWrites, WritesRefused
 from orchestrator.store.starts import BATCH, NewRun, insert_runs, prepare
@@ -22,10 +23,6 @@ from orchestrator.worker.position import Ledger, Settlement
 
 if TYPE_CHECKING:
     from orchestrator.worker.hold import Hold
-
-
-class Fenced(Exception):
-    """The lane is no longer this worker's at this version."""
 
 
 @dataclass(slots=True)
@@ -173,19 +170,17 @@ class Commit:
         checkpoint = (
             *hold.identity, hold.version, "running" if holds_next else settlement.state,
             to.step, to.page, to.attempt, to.crashes, to.cursor, _text(to.memo), _text(to.pending),
-            settlement.page_state, settlement.delay, settlement.reason,
+            settlement.page_state, None if holds_next else settlement.delay, settlement.reason,
             settlement.success, len(ledger.failures) if ledger else 0, settlement.skipped, settlement.pages,
             settlement.phase, settlement.message, settlement.fatal, job.max_failed,
             job.finisher is not None and to.step != "finish",
         )  # fmt: skip
         if queries is None:
-            tokens, halted = await self._worker.commits.commit(checkpoint, alone=len(self._worker.holds) == 1)
+            halted = await self._worker.commits.commit(checkpoint, alone=len(self._worker.holds) == 1)
         else:
             if ledger is not None:
                 await self._write_ledger(queries, settlement, ledger)
-            tokens, halted = await lanes.commit_pages(queries, [checkpoint])
-        if hold.token not in tokens:
-            raise Fenced
+            halted = await lanes.commit_pages(queries, [checkpoint])
         is_halted = hold.run_id in halted
         return Committed(settlement, holds_next and not is_halted, is_halted)
 

@@ -64,7 +64,8 @@ class Execution:
         except asyncio.CancelledError as error:
             if self.interruption is None and task.cancelling():
                 raise
-            return self._unless_unsafe(self.interruption or Outcome.of(error), "dead", self.handler_began)
+            self._disarm()
+            return self._unless_unsafe(await self._cut_short(error, self._take_permit()), "dead", self.handler_began)
         except (Exception, SystemExit, BaseExceptionGroup) as error:
             self._disarm()
             return await self._judge(error, self._take_permit(), "dead")
@@ -155,9 +156,7 @@ class Execution:
         try:
             result = await fn(record)
         except asyncio.CancelledError as error:
-            if gate is not None:
-                gate.release()
-            return self._unless_unsafe(self.interruption or Outcome.of(error), "terminal", True)
+            return self._unless_unsafe(await self._cut_short(error, gate is not None), "terminal", True)
         except (Exception, SystemExit, BaseExceptionGroup) as error:
             outcome = await self._judge(error, gate is not None, "terminal")
             self._advanced |= outcome.kind == "terminal"
@@ -173,6 +172,15 @@ class Execution:
 
     def _is_stopping(self) -> bool:
         return self._winding_down or self.interruption is not None
+
+    async def _cut_short(self, error: asyncio.CancelledError, has_permit: bool) -> Outcome:
+        """A vendor that never answers is down too, so the page's timeout counts as the HTTP client's would."""
+        outcome = self.interruption or Outcome.of(error)
+        if self._gate is not None and has_permit:
+            if outcome.oversized:
+                return await self._tell_resource(Verdict("retry", outcome.message, outage=True), outcome)
+            self._gate.release()
+        return outcome
 
     async def _judge(self, error: BaseException, has_permit: bool, unsafe: Any) -> Outcome:
         if self._job.classify is not None and isinstance(error, Exception):

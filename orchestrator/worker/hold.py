@@ -46,7 +46,9 @@ class Hold:
         self.worker, self.station, self._job = worker, station, station.job
         self.run_id, self.lane = wanted.run_id, wanted.lane
         self.token, self.version, step, crashes, plan, cursor, memo, pending, self._page_state = row[:9]
-        self._params, page_size, self.depth, original_id, scheduled_for, self.traceparent = row[9:]
+        self._params, page_size, self.depth, original_id, scheduled_for, self.traceparent, self._has_watermarks = row[
+            9:
+        ]
         self.identity: tuple[str, int, int] = (self.run_id, self.lane, self.token)
         self.position = Position(
             step, wanted.page, wanted.attempt, cursor, orjson.loads(memo) if memo else {},
@@ -176,8 +178,9 @@ class Hold:
 
     async def _make_plan(self) -> bool:
         """False if there is nothing to store, so that the first page can follow at once."""
-        if self._job.source is not None:
-            key = params_key(self._params) if isinstance(self._job.source, Fetch) else ""
+        fetches = isinstance(self._job.source, Fetch)
+        if self._job.source is not None and (not fetches or self._has_watermarks):
+            key = params_key(self._params) if fetches else ""
             try:
                 planned = await self.station.reader.plan(self._plan, self.execution.params, key, self._page_size)
             except Exception as error:

@@ -9,6 +9,7 @@ import itertools
 import json
 import pickle
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 from orchestrator.errors import InvalidInput
@@ -94,8 +95,8 @@ class Reader:
     def _keys(self, records: list[Any]) -> list[Any]:
         key = self._job.key
         try:
-            if len(key) == 1 and all(type(record) is dict for record in records):
-                keys = [record[key[0]] for record in records]
+            if set(map(type, records)) == {dict}:
+                keys = list(map(itemgetter(*key), records))
             else:
                 keys = [key_of(record, key) for record in records]
             hash(tuple(keys))

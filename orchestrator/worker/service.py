@@ -123,6 +123,10 @@ class Worker:
             finally:
                 self.stopping = True
                 self.lease.end()
+                for hold in self.holds.values():
+                    hold.abandoned = (
+                        True  # Its handler may swallow the cancellation, and nothing is left to commit with.
+                    )
                 for task in self._tasks:
                     task.cancel()
 

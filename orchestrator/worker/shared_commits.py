@@ -1,15 +1,17 @@
 """Lets pages that finish together commit in one statement. A batch is whatever finished during the last one."""
 
 import asyncio
+from collections.abc import Collection
 from typing import Any
 
 from orchestrator.store.database import Database, Session
-from orchestrator.store.lanes import commit_pages
+from orchestrator.store.lanes import Fenced, commit_pages
 
 _CONNECTIONS = 2  # Python fills one batch while PostgreSQL works on the other.
 _LARGEST = 128
 
-_Answer = tuple[set[int], set[str]]
+_Answer = Collection[str]
+_TOKEN = 2
 
 
 class SharedCommits:
@@ -39,6 +41,11 @@ class SharedCommits:
                 batch, self._waiting = self._waiting[:_LARGEST], self._waiting[_LARGEST:]
                 try:
                     result = await commit_pages(session, [checkpoint for checkpoint, _ in batch])
+                except Fenced as fenced:
+                    self._waiting[:0] = [entry for entry in batch if entry[0][_TOKEN] not in fenced.tokens]
+                    for checkpoint, answer in batch:
+                        if checkpoint[_TOKEN] in fenced.tokens and not answer.done():
+                            answer.set_exception(Fenced())
                 except Exception as error:
                     for _, answer in batch:
                         if not answer.done():

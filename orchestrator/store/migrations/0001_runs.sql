@@ -90,7 +90,7 @@ CREATE TABLE ns.lanes (
     state text NOT NULL,
     step text NOT NULL DEFAULT 'plan',  -- plan, page or finish
     token bigint,
-    worker uuid,
+    worker uuid,      -- the holder, while it is running
     plan text,        -- the lane's share of the source
     cursor text,
     memo text,        -- the worker's own bookkeeping
@@ -172,8 +172,12 @@ CREATE TABLE ns.held_commands (
     id text PRIMARY KEY,
     position bigint GENERATED ALWAYS AS IDENTITY,
     received text NOT NULL,
-    expires_at timestamptz NOT NULL
+    expires_at timestamptz NOT NULL,
+    job text,         -- what a start waits for
+    run_id uuid,      -- what a pause, resume or cancel waits for: this or the next
+    command_id text
 );
+CREATE INDEX held_starts_by_command ON ns.held_commands (command_id) WHERE job IS NOT NULL;
 
 -- Pause, resume and cancel commands already obeyed. A start is remembered by its run.
 CREATE TABLE ns.obeyed_commands (

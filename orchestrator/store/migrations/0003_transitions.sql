@@ -74,7 +74,7 @@ CREATE TYPE ns.wanted_lane AS (run_id uuid, lane int, page bigint, attempt int, 
 CREATE TYPE ns.claimed_lane AS (
     token bigint, version bigint, step text, crashes int, plan text, cursor text, memo text, pending text,
     page_state text, params text, page_size int, depth int, original_id uuid, scheduled_for timestamptz,
-    traceparent text
+    traceparent text, has_watermarks boolean
 );
 
 -- A claim is not flushed: if a crash loses it, the page's commit is fenced and the lane is still ready.
@@ -93,7 +93,8 @@ BEGIN
       AND CASE WHEN l.token = w.token THEN true ELSE l.state = 'ready' END
       AND r.state = 'running' AND l.job <> ALL (ARRAY(SELECT name FROM ns.jobs WHERE paused))
     RETURNING l.token, l.version, l.step, l.crashes, l.plan, l.cursor, l.memo, l.pending, l.page_state, r.params,
-              r.page_size, r.depth, r.original_id, r.scheduled_for, r.traceparent;
+              r.page_size, r.depth, r.original_id, r.scheduled_for, r.traceparent,
+              EXISTS (SELECT FROM ns.watermarks m WHERE m.job = l.job OFFSET 0);
 END $$;
 
 CREATE TYPE ns.ending AS (run_id uuid, phase text, message text);
@@ -139,74 +140,84 @@ BEGIN
     END IF;
 END $$;
 
+-- For a run that has failed or has no open lane. A null phase means that its finish step comes first.
+CREATE FUNCTION ns.ending_of(r ns.runs, fatal text, max_failed bigint, has_finish boolean) RETURNS ns.ending
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN CASE
+        WHEN fatal IS NOT NULL THEN (r.id, 'Failed', fatal)::ns.ending
+        WHEN r.failed > max_failed THEN (r.id, 'Failed', 'More records failed than max_failed allows')::ns.ending
+        WHEN r.failed > 0 AND r.success = 0 THEN (r.id, 'Failed', concat('No record succeeded. ', r.last_error))::ns.ending
+        WHEN has_finish AND r.may_finish THEN (r.id, NULL, NULL)::ns.ending
+        ELSE (r.id, 'Completed', 'Completed')::ns.ending
+    END;
+END $$;
+
 -- `round` is 1, then 2 and so on for further pages of the same run in one batch. `state` is the lane's next state:
--- 'running' claims its next page. A null `phase` announces nothing; a null `page_state` keeps the stored one.
+-- 'running' claims its next page. A null `phase` announces nothing, and a null `delay` or `page_state` changes nothing.
 CREATE TYPE ns.checkpoint AS (
     round int, run_id uuid, lane int, token bigint, version bigint, state text, step text, page bigint, attempt int,
     crashes int, cursor text, memo text, pending text, page_state text, delay float8, reason text, success int,
     failed int, skipped int, pages int, phase text, message text, fatal text, max_failed bigint, has_finish boolean
 );
 
--- `committed` has the tokens of the checkpoints that passed the fence. `halted` has the runs that must not go on.
-CREATE FUNCTION ns.commit_pages(run_ids uuid[], checkpoints ns.checkpoint[], rounds int,
-                                OUT committed bigint[], OUT halted uuid[]) LANGUAGE plpgsql
+-- Takes the checkpoints in the order of their runs, which is the order of the locks, and returns the runs that must
+-- not go on. If any checkpoint fails its fence, nothing is changed, and the error's detail lists those tokens.
+-- That is rare, and spares every other commit a statement that only locks.
+CREATE FUNCTION ns.commit_pages(checkpoints ns.checkpoint[], rounds int) RETURNS uuid[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
 SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off AS $$
 DECLARE
     moment timestamptz := ns.clock();
-    statuses ns.status[];
+    passed bigint[];
+    halted uuid[];
     endings ns.ending[];
-    finishing uuid[];
+    statuses ns.status[];
+    paused uuid[];
 BEGIN
-    halted := ARRAY(
-        SELECT id FROM (SELECT id, job, state FROM ns.runs WHERE id = ANY (run_ids) ORDER BY id FOR NO KEY UPDATE
-                        OFFSET 0) r
-        WHERE state = 'paused' OR job = ANY (ARRAY(SELECT name FROM ns.jobs WHERE paused)));
     FOR this_round IN 1..rounds LOOP
-        WITH lane AS (
-            UPDATE ns.lanes l
-            SET state = CASE WHEN c.state = 'running' AND NOT c.held THEN 'ready' ELSE c.state END,
-                token = CASE WHEN c.held THEN l.token END, worker = CASE WHEN c.held THEN l.worker END,
-                due_at = CASE WHEN c.held THEN l.due_at ELSE moment + c.delay * interval '1 second' END,
-                version = l.version + 1, step = c.step, page = c.page, attempt = c.attempt, crashes = c.crashes,
-                cursor = c.cursor, memo = c.memo, pending = c.pending, reason = c.reason,
-                page_state = coalesce(c.page_state, l.page_state)
-            FROM (SELECT *, state = 'running' AND run_id <> ALL (halted) AS held FROM unnest(checkpoints)) c
-            WHERE c.round = this_round AND l.run_id = c.run_id AND l.lane = c.lane
-              AND l.token = c.token AND l.version = c.version
-            RETURNING c.run_id, c.token, c.state, c.success, c.failed, c.skipped, c.pages, c.phase, c.message,
-                      c.reason, c.fatal, c.max_failed, c.has_finish
-        ), run AS (
+        WITH run AS (
             UPDATE ns.runs r
             SET success = r.success + c.success, failed = r.failed + c.failed, skipped = r.skipped + c.skipped,
                 pages = r.pages + c.pages, open_lanes = r.open_lanes - (c.state = 'done')::int,
                 sequence = r.sequence + (c.phase IS NOT NULL)::int, phase = coalesce(c.phase, r.phase),
                 message = coalesce(c.message, r.message),
                 updated_at = CASE WHEN c.phase IS NULL THEN r.updated_at ELSE moment END
-            FROM lane c WHERE r.id = c.run_id
-            RETURNING r.id, c.token, c.phase, ns.status_of(r) AS status,
-                      r.open_lanes = 0 AND c.has_finish AND r.may_finish AS may_finish, r.open_lanes = 0 AS closed,
-                      CASE WHEN c.fatal IS NOT NULL THEN c.fatal
-                           WHEN r.failed > c.max_failed THEN 'More records failed than max_failed allows'
-                           WHEN r.open_lanes = 0 AND r.failed > 0 AND r.success = 0
-                               THEN concat('No record succeeded. ', r.last_error)
-                      END AS failure
+            FROM unnest(checkpoints) c WHERE c.round = this_round AND r.id = c.run_id
+            RETURNING c.run_id, c.lane, c.token, c.version, c.state, c.step, c.page, c.attempt, c.crashes, c.cursor,
+                      c.memo, c.pending, c.page_state, c.delay, c.reason, c.phase, ns.status_of(r) AS status,
+                      r.state = 'paused' OR (SELECT j.paused FROM ns.jobs j WHERE j.name = r.job) AS is_paused,
+                      CASE WHEN r.open_lanes = 0 OR c.fatal IS NOT NULL OR r.failed > c.max_failed
+                           THEN ns.ending_of(r, c.fatal, c.max_failed, c.has_finish) END AS ending
+        ), lane AS (
+            UPDATE ns.lanes l
+            SET state = CASE WHEN c.state = 'running' AND c.is_paused THEN 'ready' ELSE c.state END,
+                token = CASE WHEN c.state = 'running' AND NOT c.is_paused THEN l.token END,
+                due_at = CASE WHEN c.delay IS NULL THEN l.due_at ELSE moment + c.delay * interval '1 second' END,
+                version = l.version + 1, step = c.step, page = c.page, attempt = c.attempt, crashes = c.crashes,
+                cursor = c.cursor, memo = c.memo, pending = c.pending, reason = c.reason,
+                page_state = coalesce(c.page_state, l.page_state)
+            FROM run c WHERE l.run_id = c.run_id AND l.lane = c.lane AND l.token = c.token AND l.version = c.version
+            RETURNING c.run_id, c.token, c.phase, c.status, c.is_paused, c.ending
         )
-        SELECT committed || array_agg(token), array_agg(status) FILTER (WHERE phase IS NOT NULL),
-               array_agg(ROW(id, CASE WHEN failure IS NULL THEN 'Completed' ELSE 'Failed' END,
-                             coalesce(failure, 'Completed'))::ns.ending)
-                   FILTER (WHERE failure IS NOT NULL OR closed AND NOT may_finish),
-               array_agg(id) FILTER (WHERE failure IS NULL AND may_finish)
-        INTO committed, statuses, endings, finishing FROM run;
-        PERFORM ns.announce(statuses);
+        SELECT passed || array_agg(token), array_agg(status) FILTER (WHERE phase IS NOT NULL),
+               array_agg(run_id) FILTER (WHERE is_paused), array_agg(ending) FILTER (WHERE ending IS DISTINCT FROM NULL)
+        INTO passed, statuses, paused, endings FROM lane;
+        halted := halted || paused;
+        IF statuses IS NOT NULL THEN
+            INSERT INTO ns.outbox (kind, size, statuses) VALUES ('status', cardinality(statuses), statuses);
+        END IF;
         IF endings IS NOT NULL THEN
-            PERFORM ns.end_runs(endings);
+            PERFORM ns.end_runs(ARRAY(SELECT e FROM unnest(endings) e WHERE phase IS NOT NULL)),
+                    (SELECT ns.open_finish(array_agg(run_id)) FROM unnest(endings) WHERE phase IS NULL HAVING count(*) > 0);
             halted := halted || ARRAY(SELECT run_id FROM unnest(endings) WHERE phase = 'Failed');
         END IF;
-        IF finishing IS NOT NULL THEN
-            PERFORM ns.open_finish(finishing);
-        END IF;
     END LOOP;
+    IF cardinality(passed) IS DISTINCT FROM cardinality(checkpoints) THEN
+        RAISE 'A lane has changed hands, or its run has ended' USING ERRCODE = 'OF001',
+            DETAIL = ARRAY(SELECT token FROM unnest(checkpoints) EXCEPT SELECT unnest(passed));
+    END IF;
+    RETURN halted;
 END $$;
 
 -- The finish step takes over lane 0 once every lane is done.
