@@ -68,7 +68,7 @@ class Batch:
                 await self._catalog.refresh(older_than=0, queries=self._queries)
                 return await self._start(order, command)
             await self._store_starts()
-            fingerprint = start and starts.fingerprint(start)
+            fingerprint = starts.fingerprint(start) if start else None
             if await self._answer_by_holder(order, command.id, fingerprint, command.job, None):
                 return
             if isinstance(error, UnknownJob) and not order.was_held:

@@ -5,7 +5,10 @@ are committed after the answer, so a command can come again: obeying it twice on
 """
 
 import functools
+import time
 from collections.abc import Awaitable, Callable, Sequence
+
+from orchestrator_events import StartRun
 
 from orchestrator.bus.base import COMMANDS, Consumer
 from orchestrator.core.command_batch import Batch
@@ -24,6 +27,7 @@ class Commands:
     def __init__(self, runtime: Runtime, catalog: Catalog) -> None:
         self._runtime, self._catalog = runtime, catalog
         self._held_are_due = False
+        self._looked_at_held = 0.0
 
     async def run(self) -> None:
         async with self._runtime.bus.consume([COMMANDS], group="core", start="earliest") as consumer:
@@ -54,11 +58,20 @@ class Commands:
     async def _transact(
         self, orders: Sequence[Order], obey: Callable[[Queries, Sequence[Order]], Awaitable[None]]
     ) -> None:
+        # Looking reads all that are held, so a flood of commands for unknown runs must not do it once for each.
+        look_at_held = (
+            not orders
+            or time.monotonic() - self._looked_at_held >= _POLL
+            or any(isinstance(order.command, StartRun) for order in orders)
+        )
         async with self._runtime.database.transaction() as queries:
+            if not look_at_held:
+                return await obey(queries, orders)
             earlier = await commands.take_due_starts(queries, BATCH, BATCH_BYTES)
             await obey(queries, [*map(Order.released, earlier), *orders])
             # In the transaction of its start, a cancel that overtook it takes effect before the first page.
             await obey(queries, [*map(Order.released, await commands.take_due_controls(queries))])
+        self._looked_at_held = time.monotonic()
 
     async def _together(self, queries: Queries, orders: Sequence[Order]) -> None:
         await Batch(queries, self._catalog, self._runtime.settings.job_grace).obey(orders)

@@ -66,6 +66,11 @@ async def measure(settings, folder, count):
             await round_trip(starts("warm", 2000))
             print(f"{await round_trip(starts('new', count)):8,.0f} starts a second")
             print(f"{await round_trip(starts('new', count // 4)):8,.0f} duplicates a second")
+            cancel = (b"k", b'{"type": "CancelRun", "command_id": "absent"}', [])
+            began = time.perf_counter()
+            await bus.publish(COMMANDS, [cancel] * 2000)
+            await round_trip([(b"k", value, []) for _, value, _ in starts("new", 1)])
+            print(f"{2000 / (time.perf_counter() - began):8,.0f} commands for unknown runs a second")
             assert await database.fetchval("SELECT count(*) FROM ns.runs WHERE state = 'running'") == 2000 + count
 
 

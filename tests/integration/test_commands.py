@@ -299,9 +299,9 @@ async def by_hand(settings):
     """An engine, and a way to deliver records to core as often as the test likes."""
     async with engine(replace(settings, job_grace=3600), app) as e:
         await e.client.job("by_amount")
-        commands = Commands(e.runtime, Catalog(e.runtime.database))
 
         async def deliver(batch):
+            commands = Commands(e.runtime, Catalog(e.runtime.database))
             for orders in in_batches(batch):
                 await e.runtime.patiently("test", lambda orders=orders: commands.obey(orders))
 
@@ -339,6 +339,21 @@ async def test_redelivery_changes_nothing(settings):
         for offset in (0, 61, 140):
             await deliver(everything[offset:])
             assert await state() == once
+
+
+async def test_two_replicas_that_read_the_same_records_obey_them_once(settings):
+    """As when a replica that was frozen wakes up after its partition has moved."""
+    async with by_hand(settings) as (e, deliver):
+        ids = [f"r{n}" for n in range(20)]
+        script = [(control("Pause", command_id=id), start(id, **LATER), control("Resume", command_id=id)) for id in ids]
+        everything = records(b"junk", *(command for commands in script for command in commands))
+        await asyncio.gather(deliver(everything), deliver(everything))
+
+        async def all_resumed():
+            return [(run.phase, run.sequence) for run in await e.client.runs()] == [("Resumed", 3)] * len(ids)
+
+        await until(all_resumed, 60)
+        assert len(await e.client.dead_letters()) == 1
 
 
 async def test_a_command_that_the_database_refuses_fails_alone(settings):
