@@ -12,12 +12,14 @@ import click
 from orchestrator.cli.apps import load_app
 from orchestrator.cli.process import run_process
 from orchestrator.cli.services import concurrency_option, core_service, schedules_option, set_up, unless_stopped
+from orchestrator.cli.subscriber import webhooks_option
 from orchestrator.client.base import PRIVATE_FOLDER
 from orchestrator.embedded.postgres import private_postgres
 from orchestrator.errors import InvalidInput
 from orchestrator.jobs.app import App
 from orchestrator.monitoring.logs import configure_logs
 from orchestrator.runtime import Runtime
+from orchestrator.schedule_file import read_file, read_schedules
 from orchestrator.services import Service, serve, worker_service
 from orchestrator.settings import Settings
 from orchestrator.store.workers import end_lapsed_workers
@@ -51,9 +53,12 @@ def local_console(port: int | None, on_ready: Callable[[str], object] | None = N
 @click.command()
 @click.argument("reference", metavar="APP")
 @schedules_option
+@webhooks_option
 @console_port_option
 @concurrency_option
-def dev(reference: str, schedules: Path | None, port: int | None, concurrency: int | None) -> None:
+def dev(
+    reference: str, schedules: Path | None, webhooks: str | None, port: int | None, concurrency: int | None
+) -> None:
     """Run every service for APP, which is module:attribute, in one process.
 
     Without ORCHESTRATOR_KAFKA_SERVERS it uses the local bus. Without ORCHESTRATOR_DATABASE_URL it keeps a private
@@ -62,7 +67,9 @@ def dev(reference: str, schedules: Path | None, port: int | None, concurrency: i
     app = load_app(reference)
     if not app.jobs and not app.subscribers:
         raise InvalidInput(f"{reference} has no jobs or subscribers. Add one with @app.job().")
-    settings = Settings.from_environment()
+    if schedules is not None:  # Core would only log a mistake, since in production it must start regardless.
+        read_schedules(read_file(schedules), str(schedules))
+    settings = Settings.from_environment(webhooks=webhooks)
     settings = replace(settings, log_format=settings.log_format or "text")
     configure_logs(settings)
     is_only_worker = not settings.database_url and not settings.kafka_servers

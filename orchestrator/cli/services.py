@@ -15,18 +15,9 @@ from orchestrator.cli.supervisor import stop_with_supervisor, supervise
 from orchestrator.client.base import with_database
 from orchestrator.errors import InvalidInput
 from orchestrator.runtime import Runtime
-from orchestrator.schedule_file import read_file, read_schedules
 from orchestrator.services import Service, serve, worker_service
 from orchestrator.settings import Settings
 from orchestrator.store import migrate as migrations
-
-
-def _check_schedules(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
-    """A mistake at the start is refused at once. A later one is logged, and the schedules stay as they were."""
-    if path is not None:
-        read_schedules(read_file(path), str(path))
-    return path
-
 
 concurrency_option = click.option(
     "--concurrency", type=click.IntRange(1, 10_000), metavar="N", help="Pages at once in each process.  [default: 32]"
@@ -35,7 +26,6 @@ schedules_option = click.option(
     "--schedules",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    callback=_check_schedules,
     help="A TOML file of schedules, applied now and whenever it changes.",
 )
 

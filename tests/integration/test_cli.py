@@ -221,11 +221,12 @@ async def test_each_mistake_gets_one_helpful_line(e, cli, settings, tmp_path):
     mistakes = [
         ("dev job:app", "Did you mean 'jobs'", settings),
         ("worker jobs:app", "Use jobs:mine", settings),
-        ("core --schedules absent.toml", "Cannot read absent.toml", settings),
+        ("dev orchestrator.demo.app --schedules absent.toml", "Cannot read absent.toml", settings),
         ("core", "Set ORCHESTRATOR_KAFKA_SERVERS", settings),
         ("runs list", "No database is configured", replace(settings, database_url=None)),
         ("runs list", "Check ORCHESTRATOR_DATABASE_URL", nobody_there),
         ("runs list", "does not exist", replace(settings, database_url=url._replace(path="/absent").geturl())),
+        ("migrate", "percent-encoded", replace(settings, database_url="postgresql://u:hunter2/x@127.0.0.1/x")),
         ("runs list", "orchestrator migrate", replace(settings, namespace="other")),
         ("runs show absent", "No run has the id", settings),
         ("start touch_acounts", "Did you mean 'touch_accounts'", replace(settings, job_grace=0.0)),

@@ -31,7 +31,7 @@ async def test_services_in_the_wrong_order_match_the_local_bus(settings, kafka_s
     with vendor_on_loopback() as vendor, Processes(kafka_settings, tmp_path) as cli:
         monkeypatch.setenv("VENDOR_URL", vendor)
         workers = [cli.start("worker", DEMO_APP, "--concurrency", 2) for _ in range(2)]
-        core = cli.start("core")
+        core = cli.start("core", "--schedules", "absent.toml")
 
         async with engine(replace(settings, namespace="local"), demo_app) as e:
             await seed(e.runtime.database, 8000)
@@ -46,6 +46,7 @@ async def test_services_in_the_wrong_order_match_the_local_bus(settings, kafka_s
         await cli.run("migrate")
         for worker in workers:
             await worker.logged("Worker ready")
+        await core.logged("Cannot read absent.toml")
 
         status, work = (
             cli.start("-C", "-u", "-o", "beginning", "-t", f"{namespace}.{topic}", program=kcat)
@@ -76,7 +77,7 @@ async def test_services_in_the_wrong_order_match_the_local_bus(settings, kafka_s
 
 
 JOBS = """
-import asyncio, os, pathlib
+import pathlib
 from orchestrator import App, Page
 
 app = App()
