@@ -1,18 +1,15 @@
 """Fixtures for the whole suite. Servers start on first use, once for all xdist workers."""
 
-import asyncio
 import uuid
 from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from urllib.parse import urlsplit
 
-import asyncpg
 import pytest
 
 from orchestrator.settings import Settings
 from orchestrator.store.database import Database
 from orchestrator.store.migrate import migrate
+from orchestrator.store.scratch import scratch_database
 from tests.servers.kafka import provide_kafka
 from tests.servers.postgres import provide_postgres
 from tests.servers.sharing import ServerHost, ask_host
@@ -49,27 +46,11 @@ def kafka_servers(pytestconfig: pytest.Config) -> str:
     return _server(pytestconfig, "kafka")
 
 
-def _administer(url: str, statement: str) -> None:
-    async def run() -> None:
-        connection = await asyncpg.connect(url)
-        try:
-            await connection.execute(statement)
-        finally:
-            await connection.close()
-
-    # In a thread, so that sync and async tests can both use it and the test's own loop is left alone.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(asyncio.run, run()).result()
-
-
 @pytest.fixture
 def database_url(postgres_url: str) -> Iterator[str]:
     """A fresh, empty database."""
-    name = f"test_{uuid.uuid4().hex}"
-    _administer(postgres_url, f"CREATE DATABASE {name} TEMPLATE template0")
-    server = urlsplit(postgres_url)
-    yield f"{server.scheme}://{server.netloc}/{name}" + (f"?{server.query}" if server.query else "")
-    _administer(postgres_url, f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
+    with scratch_database(postgres_url) as url:
+        yield url
 
 
 @pytest.fixture

@@ -29,6 +29,9 @@ _OUTAGES = (
     asyncpg.InternalClientError,  # the server's goodbye arrived between two statements
 )
 
+# A plan cached while the lanes were few would scan them all once they are many.
+_BY_INDEX = "; SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
+
 
 def is_outage(error: BaseException) -> bool:
     """Whether the server, not the statement, is at fault. The statement may or may not have taken effect."""
@@ -147,11 +150,12 @@ class Database(Queries):
     async def transaction(self, *, may_idle: bool = False) -> AsyncIterator[Queries]:
         """The server ends it after a silence, so that a frozen process or a dead connection keeps no locks.
 
-        That is a lease, or as long as a statement may take if it `may_idle`.
+        That is a lease, or as long as a statement may take if it `may_idle`, which is for authors' writes.
         """
         seconds = min(max(self.settings.lease, self.settings.database_timeout if may_idle else 2), 86400)
         async with self.acquire() as connection:
-            await connection.execute(f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = {seconds * 1000:.0f}")
+            begin = f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = {seconds * 1000:.0f}"
+            await connection.execute(begin if may_idle else begin + _BY_INDEX)
             try:
                 yield Queries(connection, self.namespace)
             except Exception as error:

@@ -46,7 +46,8 @@ async def burst(rig, job, count):
     began = time.perf_counter()
     await rig.client.start_many(job, [{}] * count)
     while await rig.client.database.fetchval(
-        "SELECT EXISTS (SELECT FROM ns.lanes WHERE state = 'ready') OR EXISTS (SELECT FROM ns.lanes WHERE state = 'running')"
+        "SELECT EXISTS (SELECT FROM ns.lanes WHERE state = 'ready')"
+        " OR EXISTS (SELECT FROM ns.lanes WHERE state = 'running')"
     ):
         await asyncio.sleep(0.02)
     return count / (time.perf_counter() - began)
