@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from orchestrator.jobs.errors import RetryableError as RetryableError
     from orchestrator.jobs.errors import Snooze as Snooze
     from orchestrator.jobs.errors import TerminalError as TerminalError
+    from orchestrator.jobs.errors import Throttled as Throttled
     from orchestrator.jobs.limits import Budget as Budget
     from orchestrator.jobs.page import Finish as Finish
     from orchestrator.jobs.page import Page as Page
@@ -28,13 +29,14 @@ if TYPE_CHECKING:
     from orchestrator.jobs.subscriber import Delivery as Delivery
     from orchestrator.settings import Settings as Settings
     from orchestrator.store.runs import Run as Run
+    from orchestrator.store.schedules_view import Schedule as Schedule
 
 # Loaded on first use, so that the CLI starts quickly.
 _MODULES = {
     "orchestrator.client": "Client",
     "orchestrator.errors": "Conflict InvalidInput NotFound OrchestratorError UnknownJob",
     "orchestrator.jobs.app": "App",
-    "orchestrator.jobs.errors": "RetryableError Snooze TerminalError",
+    "orchestrator.jobs.errors": "RetryableError Snooze TerminalError Throttled",
     "orchestrator.jobs.limits": "Budget",
     "orchestrator.jobs.page": "Finish Page",
     "orchestrator.jobs.retry": "Retry",
@@ -42,6 +44,7 @@ _MODULES = {
     "orchestrator.jobs.subscriber": "Delivery",
     "orchestrator.settings": "Settings",
     "orchestrator.store.runs": "Run",
+    "orchestrator.store.schedules_view": "Schedule",
     "orchestrator_events": "JobStatus",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

@@ -23,6 +23,7 @@ class Letter:
     time: datetime
     state: str
     replay_id: str | None
+    replayable: bool
     kind: str
     reason: str
     run_id: str | None = None
@@ -39,13 +40,15 @@ class Letter:
     offset: int | None = None
 
 
-_EVENT_FIELDS = [field.name for field in fields(Letter)][4:]
-_SELECT = "SELECT id::text, created_at, state, replay_id::text, event::text FROM ns.dead_letters"
+_EVENT_FIELDS = [field.name for field in fields(Letter)][5:]
+_SELECT = "SELECT id::text, created_at, state, replay_id::text, payload IS NOT NULL, event::text FROM ns.dead_letters"
 
 
 def _letter(row: Row) -> Letter:
-    event = json.loads(row[4])
-    return Letter(row[0], row[1], row[2], row[3], **{name: event.get(name) for name in _EVENT_FIELDS})
+    id, time, state, replay_id, has_payload, text = row
+    event = json.loads(text)
+    replayable = state == "open" and (has_payload or event.get("page") is not None)
+    return Letter(id, time, state, replay_id, replayable, **{name: event.get(name) for name in _EVENT_FIELDS})
 
 
 async def add_dead_letter(

@@ -1,7 +1,7 @@
 """Parked events: those a subscriber must try again, and the later events of their runs, which wait behind them."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from orchestrator.store.database import Queries
@@ -45,7 +45,8 @@ async def park(queries: Queries, subscriber: str, run_id: str, events: Sequence[
         )
         INSERT INTO ns.parked_events (subscriber, run_id, sequence, event, attempt, due_at, reason)
         SELECT $1, $2, sequence, event, attempt, at + delay * interval '1 second', reason
-        FROM run, unnest($3::bigint[], $4::text[], $5::int[], $6, $7::text[]) e (sequence, event, attempt, delay, reason)
+        FROM run, unnest($3::bigint[], $4::text[], $5::int[], $6, $7::text[])
+             AS e (sequence, event, attempt, delay, reason)
         ON CONFLICT DO NOTHING
         """,
         *(subscriber, run_id, *zip(*events, strict=True)),
@@ -69,30 +70,32 @@ async def park_replay(queries: Queries, subscriber: str, event: str, letter_id: 
     )
 
 
-async def claim_due(queries: Queries, subscriber: str, limit: int, lease: float, held: Collection[str]) -> list[Claim]:
-    """`held` are the caller's own runs, which it must not take twice if their lease has lapsed."""
+async def claim_due(
+    queries: Queries, subscriber: str, token: str, limit: int, lease: float, held: Collection[str]
+) -> list[Claim]:
+    """`held` are the runs that the caller is delivering. Any other with its token is a claim whose reply was lost."""
     rows = await queries.fetch(
         """
-        UPDATE ns.parked_runs SET token = gen_random_uuid(), held_until = clock_timestamp() + $3 * interval '1 second'
+        UPDATE ns.parked_runs SET token = $2, held_until = clock_timestamp() + $4 * interval '1 second'
         WHERE subscriber = $1 AND run_id = ANY (ARRAY(
             SELECT run_id FROM ns.parked_runs
-            WHERE subscriber = $1 AND due_at <= (SELECT ns.clock()) AND run_id::text <> ALL ($4)
-              AND (held_until IS NULL OR held_until < clock_timestamp())
-            ORDER BY due_at LIMIT $2 FOR NO KEY UPDATE SKIP LOCKED))
-        RETURNING subscriber, run_id::text, token::text
+            WHERE subscriber = $1 AND due_at <= (SELECT ns.clock()) AND run_id::text <> ALL ($5)
+              AND (token IS NULL OR token = $2 OR held_until < clock_timestamp())
+            ORDER BY due_at LIMIT $3 FOR NO KEY UPDATE SKIP LOCKED))
+        RETURNING run_id::text
         """,
-        *(subscriber, limit, lease, list(held)),
+        *(subscriber, token, limit, lease, list(held)),
     )
-    return [Claim(*row) for row in rows]
+    return [Claim(subscriber, row[0], token) for row in rows]
 
 
-async def renew_claims(queries: Queries, subscriber: str, claims: Mapping[str, Claim], lease: float) -> None:
+async def renew_claims(queries: Queries, subscriber: str, token: str, run_ids: Collection[str], lease: float) -> None:
     await queries.execute(
         """
         UPDATE ns.parked_runs SET held_until = clock_timestamp() + $4 * interval '1 second'
-        WHERE subscriber = $1 AND run_id = ANY ($2::text[]::uuid[]) AND token::text = ANY ($3)
+        WHERE subscriber = $1 AND token = $2 AND run_id = ANY ($3::text[]::uuid[])
         """,
-        *(subscriber, list(claims), [claim.token for claim in claims.values()], lease),
+        *(subscriber, token, list(run_ids), lease),
     )
 
 

@@ -2,8 +2,6 @@
 
 from orchestrator.store.database import Queries
 
-_PRUNE_BATCH = 5000
-
 
 async def starting_point(queries: Queries, name: str, bus: str) -> dict[int, int] | None:
     offsets = await queries.fetchval("SELECT offsets FROM ns.subscribers WHERE name = $1 AND bus = $2", name, bus)
@@ -30,26 +28,6 @@ async def take_receipt(queries: Queries, subscriber: str, run_id: str, sequence:
     )
 
 
-async def prune_receipts(queries: Queries, older_than: float) -> bool:
-    """Says whether more may be left. A run that still exists can have its latest event published again."""
-    gone = await queries.fetch(
-        f"""
-        DELETE FROM ns.delivery_receipts WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM ns.delivery_receipts d
-            WHERE at < (SELECT ns.clock() - $1 * interval '1 second')
-              AND NOT EXISTS (SELECT FROM ns.runs WHERE id = d.run_id)
-            LIMIT {_PRUNE_BATCH}))
-        RETURNING true
-        """,
-        older_than,
-    )
-    return len(gone) == _PRUNE_BATCH
-
-
 async def depth_of(queries: Queries, run_id: str) -> int:
     """How many runs led to this one. A pruned run counts as the start of its chain."""
     return int(await queries.fetchval("SELECT depth FROM ns.runs WHERE id = $1", run_id) or 0)
-
-
-async def ping(queries: Queries) -> None:
-    await queries.execute("SELECT 1")

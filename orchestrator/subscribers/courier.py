@@ -20,8 +20,8 @@ from orchestrator.jobs.text import clean
 from orchestrator.runtime import Runtime
 from orchestrator.store.database import Queries, is_transient
 from orchestrator.store.dead_letters import add_dead_letter
+from orchestrator.store.diagnosis import ping
 from orchestrator.store.staged import WritesRefused
-from orchestrator.store.subscribers import ping
 from orchestrator.subscribers.staged import StagedDeliveries
 
 log = logging.getLogger("orchestrator")

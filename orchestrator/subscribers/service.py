@@ -11,7 +11,7 @@ from orchestrator.errors import InvalidInput
 from orchestrator.jobs.app import App
 from orchestrator.jobs.subscriber import Subscriber
 from orchestrator.runtime import Runtime, alongside
-from orchestrator.store.subscribers import prune_receipts, register_subscriber, starting_point
+from orchestrator.store.subscribers import register_subscriber, starting_point
 from orchestrator.subscribers import retries
 from orchestrator.subscribers.courier import Courier
 from orchestrator.subscribers.feed import Feed
@@ -20,7 +20,6 @@ log = logging.getLogger("orchestrator")
 
 _COMMIT_EVERY = 0.1
 _RECOMMIT_EVERY = 5.0
-_PRUNE_EVERY = 3600.0
 
 
 def subscriber_service(app: App, context: object) -> Callable[[Runtime], Awaitable[None]]:
@@ -44,20 +43,12 @@ def subscriber_service(app: App, context: object) -> Callable[[Runtime], Awaitab
 
 
 async def _run_all(runtime: Runtime, subscribers: list[Subscriber], context: object) -> None:
-    # A receipt must outlive every copy of its event, and a run's last event can be published again until it is pruned.
-    keep = runtime.settings.retention + runtime.settings.kafka_status_retention
-
-    async def serve_all() -> None:
+    try:
         async with asyncio.TaskGroup() as group:
             for subscriber in subscribers:
                 group.create_task(_serve(runtime, Courier(runtime, subscriber, context)))
-
-    try:
-        await alongside(
-            serve_all(), runtime.repeat("receipts", lambda: prune_receipts(runtime.database, keep), _PRUNE_EVERY)
-        )
     except BaseExceptionGroup as faults:
-        raise faults.exceptions[0] from None
+        raise faults.exceptions[0] from faults.exceptions[0].__cause__
 
 
 async def _serve(runtime: Runtime, courier: Courier) -> None:
@@ -87,15 +78,10 @@ async def _serve(runtime: Runtime, courier: Courier) -> None:
                 idle.set()
 
         async def take_work_then_finish() -> None:
-            reading, claiming = f"subscriber {name}", f"retries of {name}"
-            await runtime.until_stopped(
-                runtime.repeat(reading, feed.read, 1),
-                runtime.repeat(claiming, parked.claim, retries.POLL, parked.alarm),
-            )
-            for ended in (reading, claiming):
-                runtime.health.due.pop(ended, None)
+            await runtime.until_stopped(runtime.repeat(f"subscriber {name}", feed.read, 1))
+            runtime.health.due.pop(f"subscriber {name}", None)
             feed.close()
-            parked.close()
+            await parked.close()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(idle.wait(), runtime.settings.shutdown_grace)
 
@@ -104,9 +90,10 @@ async def _serve(runtime: Runtime, courier: Courier) -> None:
             *map(fill, slots),
             runtime.repeat(f"offsets of {name}", feed.commit, _COMMIT_EVERY),
             runtime.repeat(f"idle offsets of {name}", feed.recommit, _RECOMMIT_EVERY),
+            runtime.repeat(f"retries of {name}", parked.claim, retries.POLL, parked.alarm),
             runtime.repeat(f"claims of {name}", parked.renew, runtime.settings.lease / 3),
         )
-        await feed.recommit()
+        await asyncio.gather(feed.recommit(), parked.hand_back())
 
 
 async def _register(runtime: Runtime, subscriber: Subscriber) -> dict[Partition, int]:

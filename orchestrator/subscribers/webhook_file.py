@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,7 +87,7 @@ def _webhook(name: str, table: dict[str, Any]) -> Webhook:
     return Webhook(subscriber, endpoint)
 
 
-def _check_keys(table: dict[str, Any], known: dict[str, tuple[tuple[type, ...], str]]) -> None:
+def _check_keys(table: dict[str, Any], known: Mapping[str, tuple[tuple[type, ...], str]]) -> None:
     for key, value in table.items():
         if key not in known:
             raise InvalidInput(f"Unknown key {key[:40]!r}.{suggest(key, known) or ' Use ' + ', '.join(known) + '.'}")
