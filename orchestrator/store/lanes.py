@@ -37,12 +37,15 @@ class Fenced(Exception):
 async def commit_pages(queries: Queries, checkpoints: Sequence[tuple[Any, ...]]) -> Collection[str]:
     """Each is an SQL `checkpoint` without its round. Returns the runs that must halt."""
     rounds: dict[str, int] = {}
-    numbered = []
+    numbered, sizes = [], [0]
     for checkpoint in sorted(checkpoints, key=_run_id):
         rounds[checkpoint[0]] = number = rounds.get(checkpoint[0], 0) + 1
         numbered.append((number, *checkpoint))
+        if number > len(sizes):
+            sizes.append(0)
+        sizes[number - 1] += 1
     try:
-        halted = (await queries.fetch("SELECT ns.commit_pages($1, $2)", numbered, max(rounds.values())))[0][0]
+        halted = (await queries.fetch("SELECT ns.commit_pages($1, $2)", numbered, sizes))[0][0]
     except asyncpg.PostgresError as error:
         if error.sqlstate == "OF001":
             raise Fenced({int(token) for token in str(error.detail).strip("{}").split(",")}) from None  # type: ignore[attr-defined]

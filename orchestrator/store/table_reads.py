@@ -116,4 +116,4 @@ def _bound(table: Table, places: Mapping[str, str]) -> str:
 
 def as_dicts(rows: Sequence[Any]) -> list[dict[str, Any]]:
     names = list(rows[0].keys()) if rows else []
-    return [dict(zip(names, row)) for row in rows]  # noqa: B905 - checking the length doubles the cost
+    return list(map(dict, map(zip, itertools.repeat(names), rows)))

@@ -164,7 +164,7 @@ CREATE TYPE ns.checkpoint AS (
 -- Takes the checkpoints in the order of their runs, which is the order of the locks, and returns the runs that must
 -- not go on. If any checkpoint fails its fence, nothing is changed, and the error's detail lists those tokens.
 -- That is rare, and spares every other commit a statement that only locks.
-CREATE FUNCTION ns.commit_pages(checkpoints ns.checkpoint[], rounds int) RETURNS uuid[] LANGUAGE plpgsql
+CREATE FUNCTION ns.commit_pages(checkpoints ns.checkpoint[], round_sizes int[]) RETURNS uuid[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
 SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off AS $$
 DECLARE
@@ -175,7 +175,7 @@ DECLARE
     statuses ns.status[];
     paused uuid[];
 BEGIN
-    FOR this_round IN 1..rounds LOOP
+    FOR this_round IN 1..cardinality(round_sizes) LOOP
         WITH run AS (
             UPDATE ns.runs r
             SET success = r.success + c.success, failed = r.failed + c.failed, skipped = r.skipped + c.skipped,
@@ -198,25 +198,25 @@ BEGIN
                 cursor = c.cursor, memo = c.memo, pending = c.pending, reason = c.reason,
                 page_state = coalesce(c.page_state, l.page_state)
             FROM run c WHERE l.run_id = c.run_id AND l.lane = c.lane AND l.token = c.token AND l.version = c.version
-            RETURNING c.run_id, c.token, c.phase, c.status, c.is_paused, c.ending
+            RETURNING c.token
         )
-        SELECT passed || array_agg(token), array_agg(status) FILTER (WHERE phase IS NOT NULL),
+        SELECT ARRAY(SELECT token FROM lane), array_agg(status) FILTER (WHERE phase IS NOT NULL),
                array_agg(run_id) FILTER (WHERE is_paused), array_agg(ending) FILTER (WHERE ending IS DISTINCT FROM NULL)
-        INTO passed, statuses, paused, endings FROM lane;
+        INTO passed, statuses, paused, endings FROM run;
+        IF cardinality(passed) < round_sizes[this_round] THEN
+            RAISE 'A lane has changed hands, or its run has ended' USING ERRCODE = 'OF001',
+                DETAIL = ARRAY(SELECT token FROM unnest(checkpoints) WHERE round = this_round AND token <> ALL (passed));
+        END IF;
         halted := halted || paused;
         IF statuses IS NOT NULL THEN
             INSERT INTO ns.outbox (kind, size, statuses) VALUES ('status', cardinality(statuses), statuses);
         END IF;
         IF endings IS NOT NULL THEN
-            PERFORM ns.end_runs(ARRAY(SELECT e FROM unnest(endings) e WHERE phase IS NOT NULL)),
-                    (SELECT ns.open_finish(array_agg(run_id)) FROM unnest(endings) WHERE phase IS NULL HAVING count(*) > 0);
+            PERFORM ns.end_runs(ARRAY(SELECT e FROM unnest(endings) e WHERE phase IS NOT NULL));
+            PERFORM ns.open_finish(array_agg(run_id)) FROM unnest(endings) WHERE phase IS NULL HAVING count(*) > 0;
             halted := halted || ARRAY(SELECT run_id FROM unnest(endings) WHERE phase = 'Failed');
         END IF;
     END LOOP;
-    IF cardinality(passed) IS DISTINCT FROM cardinality(checkpoints) THEN
-        RAISE 'A lane has changed hands, or its run has ended' USING ERRCODE = 'OF001',
-            DETAIL = ARRAY(SELECT token FROM unnest(checkpoints) EXCEPT SELECT unnest(passed));
-    END IF;
     RETURN halted;
 END $$;
 
