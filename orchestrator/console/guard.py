@@ -54,6 +54,8 @@ class Guard:
         if settings.console_token and settings.console_token == settings.console_read_token:
             raise InvalidInput("ORCHESTRATOR_CONSOLE_READ_TOKEN must differ from ORCHESTRATOR_CONSOLE_TOKEN.")
         tokens: dict[Access, str | None] = {"write": settings.console_token, "read": settings.console_read_token}
+        if not all(token.isascii() and token.isprintable() for token in tokens.values() if token):
+            raise InvalidInput("The console's tokens travel in a header, so use only printable ASCII in them.")
         self._tokens = {access: token.encode() for access, token in tokens.items() if token}
         self._authorize = authorize
         self._hosts = {_host_name(host) for host in (settings.console_hosts or "").split(",") if host.strip()}

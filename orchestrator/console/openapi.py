@@ -40,7 +40,7 @@ def _operation(endpoint: Endpoint, schemas: dict[Any, Any]) -> dict[str, Any]:
     content = {"text/event-stream": {"schema": {"type": "string"}}}
     if endpoint.output:
         content = _json(schemas[endpoint.handler, "serialization"])
-    operation = {
+    operation: dict[str, Any] = {
         "operationId": endpoint.handler.__name__,
         "tags": [endpoint.tag],
         "description": inspect.getdoc(endpoint.handler),

@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-import os
-import socket
 from collections.abc import Callable, Iterator
 
 import uvicorn
@@ -17,6 +15,7 @@ from orchestrator.console.guard import Guard, is_loopback
 from orchestrator.console.refusals import Refused
 from orchestrator.errors import InvalidInput
 from orchestrator.monitoring.routes import monitoring_routes
+from orchestrator.monitoring.server import listen, url_of
 from orchestrator.runtime import Runtime, alongside
 from orchestrator.services import Service
 
@@ -68,14 +67,9 @@ def console_service(
             await runtime.stopping.wait()
             server.should_exit = True
 
-        try:
-            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-            raise InvalidInput(f"The console cannot listen on {host}:{port}: {cause}. Choose another --port.") from None
-        with listener:
+        with listen(host, port) as listener:
             async with client.database:
-                url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+                url = url_of(host, listener)
                 log.info("The console is at %s", url)
                 if on_ready:
                     on_ready(url)

@@ -112,7 +112,7 @@ async def _events(call: Call, run: Run) -> AsyncIterator[bytes]:
         change.cancel()
 
 
-async def _until(result: asyncio.Future[Run], call: Call, timeout: float) -> None:
+async def _until(result: asyncio.Future[Any], call: Call, timeout: float) -> None:
     closing = asyncio.create_task(call.closing.wait())
     try:
         await asyncio.wait([result, closing], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

@@ -116,7 +116,7 @@ function signIn() {
   return h("form.card.sign-in", { onsubmit },
     h("h1", "Sign in"),
     h("label.field", h("span", "Token"),
-      h("input", { name: "token", type: "password", required: true, autofocus: true, autocomplete: "current-password" })),
+      h("input", { name: "token", type: "password", required: true, pattern: "[ -~]+", autofocus: true, autocomplete: "current-password" })),
     h("p.note", "The value of ORCHESTRATOR_CONSOLE_TOKEN, or of the read-only token."),
     h("label.check", h("input", { name: "remember", type: "checkbox" }), "Remember on this device"),
     h("p.bad", { role: "alert" }, refused && "That token was not accepted."),

@@ -84,7 +84,10 @@ export function runBadge(run, holdup) {
 }
 
 function runNote({ run, holdup }) {
-  if (holdup && holdup.kind !== "paused") return note(holdup.title, holdup.until && [", ", when(holdup.until)]);
+  if (holdup && holdup.kind !== "paused") {
+    const { title, until, cause } = holdup;
+    return h("div.note.clip", title, until && [", next try ", when(until)], cause && `: ${cause}`);
+  }
   return run.state === "failed" && h("div.note.clip", run.message);
 }
 

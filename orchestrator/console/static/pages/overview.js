@@ -40,7 +40,7 @@ function vitals(overview) {
   const beat = overview.heartbeat_age === null ? "none yet" : `last ${duration(overview.heartbeat_age)} ago`;
   return h("div.stats", { "data-key": "vitals" },
     stat("Running", capped(overview.running_runs), `${capped(overview.paused_runs)} paused`),
-    stat("Backlog age", age(overview.backlog_age), `${capped(overview.ready_pages)} ready`, tone("backlog", "no_worker")),
+    stat("Backlog age", age(overview.backlog_age), `${capped(overview.ready_pages)} pages ready`, tone("backlog", "no_worker")),
     stat("Workers", alive.length, `${sum("busy")} of ${sum("concurrency")} slots busy`, !alive.length && "error"),
     stat("Dead letters", capped(overview.open_dead_letters), "open", tone("dead_letters")),
     stat("Heartbeat", tone("no_core") ? "Stopped" : "Beating", beat, tone("no_core")),

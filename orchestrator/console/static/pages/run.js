@@ -150,7 +150,7 @@ const laneTable = (lanes) =>
   table(lanes, ({ lane }) => lane, {
     Lane: ({ lane }) => `Lane ${lane}`,
     State: ({ state }) => badge(state),
-    ">Page": ({ step, page }) => (step === "page" ? number(page) : step),
+    ">Page": ({ step, page }) => (step === "finish" ? "Finish" : number(page)),
     ">Attempt": ({ attempt }) => attempt,
     Where: laneDetail,
   });
