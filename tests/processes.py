@@ -19,7 +19,7 @@ import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from signal import SIGKILL, SIGTERM
+from signal import SIG_IGN, SIGINT, SIGKILL, SIGTERM, getsignal, signal
 from typing import Any, Self
 
 import psutil
@@ -29,6 +29,9 @@ from tests.waiting import until
 
 ORCHESTRATOR = (sys.executable, "-m", "orchestrator")
 PATIENCE = 90
+
+if getsignal(SIGINT) is SIG_IGN:  # A shell's background job ignores Ctrl-C. Children inherit that, but not a handler.
+    signal(SIGINT, lambda *_: None)
 
 
 def environment(settings: Settings) -> dict[str, str]:
