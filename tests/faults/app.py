@@ -4,6 +4,7 @@ Every job has records 1 to `size`. Its parameter `script` maps a page's number t
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -80,6 +81,10 @@ async def _act(page: Page, action: str | None) -> None:
                 await asyncio.sleep(0.02)
         case "hang":
             await asyncio.Event().wait()
+        case "resist":
+            while not (_folder() / "release").exists():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.sleep(0.02)
         case "block":
             time.sleep(page.params["seconds"])
         case "die":

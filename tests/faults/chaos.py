@@ -17,7 +17,7 @@ from tests.faults.rig import Rig
 from tests.faults.traps import CORE_POINTS, WORKER_POINTS, Trap
 
 _POINTS = {"worker": (*WORKER_POINTS, "read page"), "core": CORE_POINTS}
-_TRAP_PATIENCE = 3.0
+_TRAP_PATIENCE = 5.0
 # Core rescues only after a lease of calm, so without a rest between them faults of these would stop all progress.
 _REST = {"postgres": 2 * LEASE, "kafka": 4 * LEASE}
 

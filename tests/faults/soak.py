@@ -26,9 +26,9 @@ async def soak_round(rig: Rig, folder: Path, seed: int, faults: int, deadline: f
     """Returns the faults that took effect by kind, what was run, and the violations."""
     async with rig.deploy(folder) as deployment:
         deployment.scheduled = True
-        await deployment.up(cores=2, workers=2)
+        await deployment.up(cores=3, workers=3)
         chaos = Chaos(deployment, rig, seed)
-        async with load(deployment, seed, live=6, pause=0.08):
+        async with load(deployment, seed, live=30, pause=0.1):
             await chaos.run(faults, deadline, pace)
         found = await violations(deployment)
         totals = await deployment.sql(

@@ -41,6 +41,18 @@ async def test_sigterm_hands_over_long_pages(deployment):
     assert [(await deployment.ended(id)).success for id in ids] == [18, 18]
 
 
+async def test_a_handler_that_ignores_cancellation_cannot_keep_its_worker_alive(deployment):
+    _, worker = await deployment.up()
+    await deployment.called(await deployment.start("ids", script={"2": "resist"}), 2)
+    assert await worker.end(signal.SIGTERM) == 1
+    assert worker.says("ignores its cancellation")
+    deployment.nodes.remove(worker)  # Its exit code is no violation here.
+
+    deployment.worker()
+    deployment.release()
+    await check(deployment)
+
+
 async def test_old_and_new_workers_share_the_work_and_only_the_new_one_runs_its_job(deployment):
     _, old = await deployment.up()
     early = await deployment.start("novel", by_command=True)  # No worker has registered the job yet.

@@ -2,14 +2,19 @@
 
 import itertools
 import signal
+from functools import partial
 
 import pytest
 
 from tests.faults.checker import check
 from tests.faults.load import load
-from tests.faults.traps import CORE_POINTS, WORKER_POINTS, Trap
+from tests.faults.traps import LEADER_POINTS, REPLICA_POINTS, WORKER_POINTS, Trap
 
 pytestmark = pytest.mark.timeout(400)
+
+
+def ended(nodes) -> list:
+    return [node for node in nodes if not node.running]
 
 
 async def test_one_of_two_workers_is_killed_mid_run(deployment):
@@ -38,23 +43,18 @@ async def test_a_worker_is_killed_before_and_after_each_commit_and_publish(deplo
 
 
 async def test_core_is_killed_before_and_after_each_commit_and_publish(deployment):
-    """A killed core holds the lead and the commands for some seconds, so the points that need neither overlap."""
     deployment.scheduled = True
     await deployment.up(cores=0)
-    traps = [Trap(point, when, "kill") for point, when in itertools.product(CORE_POINTS, ("before", "after"))]
-
     async with load(deployment, seed=2, live=4):
-        cores = [deployment.core(trap) for trap in traps]
-
-        async def all_killed() -> bool:
-            # The test's own expiry of the lead saves waiting for each dead leader's term.
-            if (left := len(deployment.running("core"))) < len(cores):
-                cores[:] = deployment.running("core")
+        # Apart, since a leader whose trap waits for a partition of the commands would keep the others from leading.
+        for points in (REPLICA_POINTS, LEADER_POINTS):
+            traps = [Trap(point, when, "kill") for point, when in itertools.product(points, ("before", "after"))]
+            cores = {deployment.core(trap): trap for trap in traps}
+            while cores:
+                for core in await deployment.until(partial(ended, cores), f"one of {[*cores.values()]}"):
+                    assert core.sprung() == cores.pop(core)
+                # This saves waiting for each dead leader's term.
                 await deployment.sql("UPDATE ns.leader SET holder = NULL, expires_at = 'epoch'")
-            return not left
-
-        await deployment.until(all_killed, "every trap to spring")
-    assert [node.sprung() for node in deployment.nodes if node.role == "core"] == traps
     deployment.core()
     await check(deployment)
 
@@ -100,7 +100,7 @@ async def test_cores_frozen_in_a_transaction_and_in_a_publish_are_replaced(deplo
     frozen = [deployment.core(Trap("publish status", "before", "freeze"))]
     async with load(deployment, seed=3, live=4):
         await deployment.until(lambda: frozen[0].frozen, "the leader to freeze")
-        frozen.append(deployment.core(Trap("commit", "before", "freeze")))
+        frozen.append(deployment.core(Trap("commit firing", "before", "freeze")))
         await deployment.until(lambda: frozen[1].frozen, "the second core to freeze")
         deployment.core()
         await deployment.ended(await deployment.start("table", by_command=True, script={"1": "fail once"}))

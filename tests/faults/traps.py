@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -16,14 +17,14 @@ from orchestrator.store import lanes, outbox, timers, workers
 from orchestrator.worker.reading import Reader
 
 WORKER_POINTS = ("claim", "checkpoint", "commit", "publish work")
-CORE_POINTS = (
-    *("commit", "offsets", "timers", "delete outbox"),
-    *("publish work", "publish status", "publish dead-letter", "publish heartbeat"),
-)
+REPLICA_POINTS = ("commit commands", "offsets", "commit firing", "timers")
+LEADER_POINTS = ("publish work", "publish status", "publish dead-letter", "publish heartbeat", "delete outbox")
+CORE_POINTS = (*REPLICA_POINTS, *LEADER_POINTS)
+_COMMITS_OF_CORE = {"Commands.obey": "commit commands", "Scheduler.run_once": "commit firing"}
 
 
 class Trap(NamedTuple):
-    """Springs once. A `checkpoint` is inside a transaction for a page with writes, and is itself the commit otherwise."""
+    """Springs once. A `checkpoint` is inside the transaction of a page with writes, and is any other's commit."""
 
     point: str
     when: Literal["before", "after"]
@@ -55,7 +56,7 @@ class Traps:
         Reader.read = self._wrap(Reader.read, lambda *_: "read page")
         KafkaConsumer.commit = self._wrap(KafkaConsumer.commit, lambda *_: "offsets")
         asyncpg.Connection.execute = self._wrap(
-            asyncpg.Connection.execute, lambda _, sql, *__: "commit" if sql == "COMMIT" else None
+            asyncpg.Connection.execute, lambda _, sql, *__: _name_commit() if sql == "COMMIT" else None
         )
 
     def _wrap(self, function, point_of):
@@ -79,6 +80,11 @@ class Traps:
         if trap.action == "disconnect":
             raise ConnectionResetError("planned")
         os.kill(os.getpid(), signal.SIGKILL if trap.action == "kill" else signal.SIGSTOP)
+
+
+def _name_commit() -> str:
+    callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(filter(None, map(_COMMITS_OF_CORE.get, callers)), "commit")
 
 
 def deliver_twice() -> None:
