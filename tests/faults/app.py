@@ -15,6 +15,7 @@ from orchestrator import App, Batch, Fetch, Ids, Page, Retry, RetryableError, Sn
 
 PAGE_SIZE = 5
 ATTEMPTS = 3
+TIMEOUT = 2
 FOLDER_VARIABLE = "FAULTS_FOLDER"
 
 # No key guards these tables, so a second write shows.
@@ -91,6 +92,10 @@ async def _act(page: Page, action: str | None) -> None:
             os.kill(os.getpid(), signal.SIGKILL)
         case "freeze" if _is_first_time(page):
             os.kill(os.getpid(), signal.SIGSTOP)
+        case "freeze and wait" if _is_first_time(page):
+            os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(0.3)  # The lease is renewed before the loop sees how late it is.
+            await asyncio.sleep(TIMEOUT)
 
 
 def _settle(page: Page, keys: list[int], *, writes: bool = True) -> None:
@@ -152,8 +157,8 @@ def _release(*, newer: bool) -> App:
     app.job(name="limited", source=Ids(), lanes=2, uses=vendor, **usual)(write)
     app.job(name="once", source=Ids(), at_most_once=True, **usual)(write)
     app.job(name="thread", source=Ids(), **usual)(write_in_thread)
-    app.job(name="hasty", source=Ids(), timeout=1, **usual)(write)
-    app.job(name="hasty_thread", source=Ids(), timeout=1, **usual)(write_in_thread)
+    app.job(name="hasty", source=Ids(), timeout=TIMEOUT, **usual)(write)
+    app.job(name="hasty_thread", source=Ids(), timeout=TIMEOUT, **usual)(write_in_thread)
     app.job(retry=usual["retry"])(tick)
     if newer:
         app.job(name="novel", source=Ids(), lanes=2, **usual)(write)

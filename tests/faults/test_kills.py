@@ -1,11 +1,13 @@
 """Processes killed and frozen, at exact points."""
 
+import asyncio
 import itertools
 import signal
 from functools import partial
 
 import pytest
 
+from tests.faults.app import TIMEOUT
 from tests.faults.checker import check
 from tests.faults.load import load
 from tests.faults.traps import LEADER_POINTS, REPLICA_POINTS, WORKER_POINTS, Trap
@@ -72,6 +74,17 @@ async def test_a_worker_that_wakes_after_its_lease_commits_nothing(deployment):
         if other is not frozen:
             await other.end(signal.SIGTERM)
     await deployment.start("table")
+    await check(deployment)
+
+
+async def test_a_page_that_times_out_while_its_worker_is_frozen_spends_no_attempt(deployment):
+    _, worker = deployment.core(lease=60), deployment.worker(lease=60)
+    await worker.ready()
+    id = await deployment.start("hasty", script={"2": "freeze and wait"})
+    await deployment.until(lambda: worker.frozen, "the worker to freeze")
+    await asyncio.sleep(TIMEOUT + 1.2)  # Also past the 3 s after which a renewal is overdue.
+    worker.send(signal.SIGCONT)
+    assert [call["attempt"] for call in await deployment.called(id, 2, times=2)] == [1, 1]
     await check(deployment)
 
 
