@@ -97,7 +97,7 @@ def _recognise(error: Any) -> Verdict | None:
         return Verdict(
             "retry", _text(error) or _describe(error), getattr(error, "after", None), isinstance(error, Throttled)
         )
-    if isinstance(error, TerminalError):
+    if isinstance(error, TerminalError | InvalidInput):
         return Verdict("terminal", _text(error) or _describe(error))
     names = _ancestry(error.__class__)
     if "pydantic_core.ValidationError" in names:
@@ -116,8 +116,6 @@ def _ancestry(kind: type) -> tuple[str, ...]:
 
 
 def _template(error: Any, names: tuple[str, ...]) -> Verdict | None:
-    if isinstance(error, InvalidInput):
-        return _TERMINAL
     for name in names:
         if name in _BY_CLASS:
             return _BY_CLASS[name]

@@ -97,15 +97,21 @@ async def list_runs(
     for run_id in (parent_id, before):
         if run_id is not None and not UUID.fullmatch(run_id):
             raise InvalidInput(f"{clean(run_id, 200)!r} is not a run id.")
-    filters = {"job =": job, "schedule =": schedule, "parent_id =": parent_id, "id <": before}
-    given = {test: clean(value) for test, value in filters.items() if value is not None}
-    conditions = [f"{test} ${number}" for number, test in enumerate(given, 1)]
-    if state is not None:
-        if state.lower() not in STATES:
-            raise InvalidInput(f"A run's state is one of {', '.join(STATES)}.{suggest(state, STATES)}")
-        conditions.append(f"state = '{state.lower()}'")  # A literal, so that every plan can use the partial index.
-    sql = f"{_SELECT} WHERE {' AND '.join(conditions) or 'true'} ORDER BY r.id DESC LIMIT ${len(given) + 1}"
-    return [_run(row) for row in await queries.fetch(sql, *given.values(), page_limit(limit))]
+    if state is not None and state.lower() not in STATES:
+        raise InvalidInput(f"A run's state is one of {', '.join(STATES)}.{suggest(state, STATES)}")
+    filters = {"parent_id": parent_id, "state": state and state.lower(), "schedule": schedule, "job": job}
+    given = {column: clean(value) for column, value in filters.items() if value is not None}
+    indexed = [column for column in given if (column, given[column]) != ("state", "completed")]
+    tests = {column: f"{column} = ${number}" for number, column in enumerate(given, 3)}
+    conditions, order = ["r.id < $2"], "r.id DESC"
+    if indexed:
+        # Given `=`, the planner would walk the primary key, through every newer run that does not match.
+        column, value = indexed[0], tests.pop(indexed[0]).rpartition(" ")[2]
+        conditions, order = [f"{column} >= {value} AND ({column}, r.id) < ({value}, $2)"], f"r.{column} DESC, r.id DESC"
+    if "state" in indexed:
+        conditions.append("state <> 'completed'")  # A literal, so that every plan can use the partial index.
+    sql = f"{_SELECT} WHERE {' AND '.join([*conditions, *tests.values()])} ORDER BY {order} LIMIT $1"
+    return [_run(row) for row in await queries.fetch(sql, page_limit(limit), before or "f" * 32, *given.values())]
 
 
 def page_limit(limit: int) -> int:

@@ -48,7 +48,7 @@ async def test_an_update_that_matches_nothing_and_a_deferred_constraint(settings
 
     run, errors, rows = await run_once(settings, handler, "SELECT account_id FROM audit", Ids(), [1, 77, 99])
     assert (run.success, rows) == (1, [(1,)])
-    assert errors["99"] == "InvalidInput: No row of account has id = 99"
+    assert errors["99"] == "No row of account has id = 99"
     assert "foreign key" in errors["77"]
 
 
