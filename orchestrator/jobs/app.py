@@ -18,6 +18,11 @@ R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def _refuse_bare(argument: object, decorator: str) -> None:
+    if argument is not None:
+        raise InvalidInput(f"Write @app.{decorator}() with its parentheses, and give any options by name.")
+
+
 class App:
     def __init__(self) -> None:
         self.jobs: dict[str, Job[..., Any]] = {}
@@ -27,6 +32,8 @@ class App:
 
     def job(
         self,
+        _bare: None = None,
+        /,
         *,
         source: Source | None = None,
         name: str | None = None,
@@ -44,6 +51,7 @@ class App:
         classify: Classifier | None = None,
     ) -> Callable[[Callable[P, R]], Job[P, R]]:
         """Registers a handler that is called once for each page. `docs/jobs.md` explains the options."""
+        _refuse_bare(_bare, "job")
         limits = budget if isinstance(budget, Budget) else Budget(duration=budget)
         if limits.duration is not None:
             limits = Budget(duration=to_seconds(limits.duration, "budget"), queries=limits.queries, rows=limits.rows)
@@ -74,6 +82,8 @@ class App:
 
     def subscriber(
         self,
+        _bare: None = None,
+        /,
         *,
         phases: str | Iterable[str] | None = None,
         jobs: str | Job[..., Any] | Iterable[str | Job[..., Any]] | None = None,
@@ -84,6 +94,7 @@ class App:
         concurrency: int = DEFAULT_CONCURRENCY,
     ) -> Callable[[F], F]:
         """Registers `fn(status)` or `fn(status, delivery)` for status events. See `docs/subscribers.md`."""
+        _refuse_bare(_bare, "subscriber")
 
         def register(handler: F) -> F:
             subscriber = Subscriber(

@@ -4,16 +4,19 @@ import asyncio
 import base64
 import contextlib
 import logging
+import ssl
 from dataclasses import replace
 
 import pytest
 from aiohttp import web
 from standardwebhooks import WebhookVerificationError
 
-from orchestrator import App, Client
+from orchestrator import App, Client, RetryableError
+from orchestrator.subscribers.webhooks import Endpoint
 from orchestrator.testing import Clock
 from tests import docs
 from tests.processes import Processes
+from tests.servers import tools
 from tests.servers.ports import free_port
 from tests.subscribing import PATIENCE, new_run, stage, status
 from tests.waiting import until
@@ -23,7 +26,7 @@ receive = docs.load("docs/subscribers.md", "Receiving one").receive
 
 
 @contextlib.asynccontextmanager
-async def receiver(answer=None):
+async def receiver(answer=None, tls=None):
     """Yields its address, and the requests as path, headers and body."""
     requests = []
 
@@ -33,7 +36,7 @@ async def receiver(answer=None):
 
     runner = web.ServerRunner(web.Server(handle, access_log=None, handler_cancellation=True))
     await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
     try:
         yield f"127.0.0.1:{runner.addresses[0][1]}", requests
     finally:
@@ -136,3 +139,23 @@ async def test_what_the_endpoint_does_decides_what_is_next(settings, tmp_path):
         ("429", True),
     ]
     assert {path for path, _, _ in requests} == {"/hook"}
+
+
+async def test_certificates_are_checked_and_the_environment_can_name_a_ca_or_a_proxy(tmp_path, monkeypatch):
+    async def post(url):
+        async with Endpoint(url, [b"key"]) as endpoint:
+            await endpoint.post(status(new_run()))
+
+    make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -subj /CN=receiver"
+    tools.run("openssl", *make.split(), "-addext", "subjectAltName=IP:127.0.0.1", cwd=tmp_path)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    async with receiver(tls=tls) as (secure, requests), receiver() as (proxy, forwarded):
+        with pytest.raises(RetryableError, match="CERTIFICATE_VERIFY_FAILED"):
+            await post(f"https://{secure}/hook")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+        await post(f"https://{secure}/hook")
+        monkeypatch.setenv("http_proxy", f"http://{proxy}")
+        monkeypatch.setenv("no_proxy", "")
+        await post(f"http://{secure}/hook")
+    assert len(requests) == 1 and [headers["Host"] for _, headers, _ in forwarded] == [secure]

@@ -36,6 +36,12 @@ def test_a_bad_subscriber(options, handler, message):
         app.subscriber(**{"name": "notify"} | options)(handler)
 
 
+@pytest.mark.parametrize("decorator", ["job", "subscriber"])
+def test_a_decorator_without_parentheses(decorator):
+    with pytest.raises(InvalidInput, match=rf"Write @app.{decorator}\(\) with"):
+        getattr(App(), decorator)(print)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
