@@ -18,6 +18,7 @@ from tests.faults.traps import CORE_POINTS, WORKER_POINTS, Trap
 
 _POINTS = {"worker": (*WORKER_POINTS, "read page"), "core": CORE_POINTS}
 _TRAP_PATIENCE = 5.0
+_SOME_CALLS = 2000  # Bytes of their file, which is about eight.
 # Core rescues only after a lease of calm, so without a rest between them faults of these would stop all progress.
 _REST = {"postgres": 2 * LEASE, "kafka": 4 * LEASE}
 
@@ -71,7 +72,13 @@ class Chaos:
                 self._busy.add(victim)
                 self._under_way += 1
                 group.create_task(self._inflict(name, victim, partial(action, chance)))
-                await asyncio.sleep(chance.uniform(0, 2 * pace))
+                await asyncio.gather(asyncio.sleep(chance.uniform(0, 2 * pace)), self._some_work())
+
+    async def _some_work(self) -> None:
+        """On a slow machine the faults would outrun the recovery, and meet nothing but idle processes."""
+        calls = self._deployment.folder / "calls"
+        enough = calls.stat().st_size + _SOME_CALLS
+        await _within(2 * LEASE, lambda: calls.stat().st_size >= enough)
 
     async def _inflict(self, name: str, victim: object, action: Callable) -> None:
         with (self._deployment.folder / "faults").open("a") as diary:
