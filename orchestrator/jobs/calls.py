@@ -18,7 +18,9 @@ def as_async(fn: Callable[[Any], Any]) -> Callable[[Any], Awaitable[Any]]:
 
     async def call(argument: Any) -> Any:
         # Slots and `each` already bound the threads.
-        thread = asyncio.ensure_future(anyio.to_thread.run_sync(fn, argument, limiter=anyio.CapacityLimiter(math.inf)))
+        thread = asyncio.ensure_future(
+            anyio.to_thread.run_sync(fn, argument, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf))
+        )
         try:
             result = await asyncio.shield(thread)
         except asyncio.CancelledError:
