@@ -1,6 +1,7 @@
 """The life of a service's process: its logs, its loop and its signals."""
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -47,6 +48,8 @@ def run_process(
 ) -> None:
     """The first SIGTERM or Ctrl-C sets `runtime.stopping`. The second ends the process at once."""
     configure_logs(settings)
+    gc.freeze()  # The imports are here to stay, and a page's objects are freed by their counts.
+    gc.set_threshold(20_000)
 
     async def run() -> None:
         async with open_runtime(settings, name) as runtime:
@@ -76,7 +79,7 @@ def run_process(
         uvloop.run(run_then_watch())
     except (asyncpg.InvalidAuthorizationSpecificationError, asyncpg.InvalidCatalogNameError) as error:
         raise InvalidInput(f"PostgreSQL refused: {clean(str(error))}. Check ORCHESTRATOR_DATABASE_URL.") from None
-    except (OrchestratorError, click.ClickException, click.Abort, click.exceptions.Exit):
+    except (OrchestratorError, click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
         raise
     except Exception:
         log.critical("Stopped by a fault", exc_info=True)  # Python's own traceback would be neither cleaned nor JSON.

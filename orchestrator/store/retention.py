@@ -146,12 +146,13 @@ async def delete_side_tables(queries: Queries, before: Cutoffs) -> bool:
     """Resolved dead letters, obeyed commands, delivery receipts and statistics. Returns whether there may be more."""
     # A refused command is remembered by its dead letter, which a redelivery would otherwise open again.
     resolved = "created_at < $1 AND resolved_at < $1 AND (kind <> 'command' OR created_at < $2) ORDER BY created_at"
+    run_is_gone = "(SELECT true FROM ns.runs WHERE id = run_id) IS NULL"  # Until then its last event can be repeated.
     more = False
     for table, rows, arguments in (
         ("dead_letters", f"state = 'replayed' AND {resolved}", [before.history, before.commands]),
         ("dead_letters", f"state = 'discarded' AND {resolved}", [before.history, before.commands]),
         ("obeyed_commands", "at < $1 ORDER BY at", [before.commands]),
-        ("delivery_receipts", "at < $1 ORDER BY at", [before.events]),
+        ("delivery_receipts", f"at < $1 AND {run_is_gone} ORDER BY at", [before.events]),
         ("job_stats", "minute < $1::timestamptz - interval '1 minute' ORDER BY minute", [before.history]),
     ):
         doomed = f"SELECT ctid FROM ns.{table} WHERE {rows} LIMIT {RUNS}"

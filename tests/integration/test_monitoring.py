@@ -300,3 +300,14 @@ async def test_the_manuals_budget_warns_once(settings, caplog):
         assert (await e.run("recount", ids=range(200))).success == 200
     [warning] = blocks("docs/operations.md", "Budgets", "text")
     assert [message for message in caplog.messages if "budget" in message] == [warning.strip()]
+
+
+async def test_a_fault_that_ends_a_service_is_logged_like_any_other_line(processes):
+    lifespan = (
+        "\n@app.lifespan\nasync def connect():\n    raise OSError('https://ann:hunter2@vendor.test/')\n    yield\n"
+    )
+    (processes.folder / "faulty.py").write_text(APP + lifespan)
+    worker = await processes.run("worker", "faulty:app", code=1)
+    line = json.loads(worker.stderr)
+    assert line["level"] == "critical" and "OSError: https://***@vendor.test/" in line["traceback"]
+    assert "hunter2" not in worker.output

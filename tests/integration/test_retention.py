@@ -188,6 +188,8 @@ async def test_letters_commands_statistics_and_the_journal_are_pruned_by_their_o
             await resolve_dead_letter(database, id, "replayed" if name == "replayed" else "discarded")
     await database.execute("INSERT INTO ns.obeyed_commands (id) VALUES ('pause')")
     await database.execute("INSERT INTO ns.delivery_receipts VALUES ('audit', $1, 1)", new_id())
+    paused = await add_run(database, live=True)
+    await database.execute("INSERT INTO ns.delivery_receipts VALUES ('of a live run', $1, 1)", paused)
     statistics = "INSERT INTO ns.job_stats VALUES (ns.clock(), $1, 0, 0, 0, 0, 0, 0, 0, 0, 0)"
     await database.execute(statistics, "old")
     await journal.append("status", 1, b"old")
@@ -207,11 +209,11 @@ async def test_letters_commands_statistics_and_the_journal_are_pruned_by_their_o
     await Sweep(runtime).run()
     assert await ids_in(database, "dead_letters", "reason") == {"open"}
     assert not await ids_in(database, "obeyed_commands")
-    assert await ids_in(database, "delivery_receipts", "subscriber") == {"audit"}
+    assert await ids_in(database, "delivery_receipts", "subscriber") == {"audit", "of a live run"}
 
     await clock.advance("15d")
     await Sweep(runtime).run()
-    assert not await ids_in(database, "delivery_receipts", "subscriber")
+    assert await ids_in(database, "delivery_receipts", "subscriber") == {"of a live run"}
 
 
 async def test_a_retention_of_zero_keeps_everything(runtime, database):
