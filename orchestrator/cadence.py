@@ -69,9 +69,9 @@ def parse_cadence(every: str | None = None, cron: str | None = None, timezone: s
         raise InvalidInput("A schedule has either every or cron, and this one has both. Remove one.")
     zone = _zone(timezone or "UTC")
     if every is not None:
-        return _parse_every(every, zone)
+        return _Cron(every, zone) if every.strip().lower() in _NICKNAMES else _parse_every(every, zone)
     if cron is not None:
-        return _Cron(cron, zone)
+        return _parse_every(cron, zone) if cron.lower().startswith("@every ") else _Cron(cron, zone)
     raise InvalidInput("The schedule does not say when to run. Add every = '6 hours' or cron = '0 7 * * *'.")
 
 
@@ -97,6 +97,10 @@ _UNITS = (("day", 86_400_000), ("hour", 3_600_000), ("minute", 60_000), ("second
 
 
 def _parse_every(every: str, zone: ZoneInfo) -> Cadence:
+    if match := re.fullmatch(r"([1-9]|1[0-2]) ?M", every.strip()):  # Other tools read a capital M as months.
+        raise InvalidInput(
+            f"every is {every!r}, which is ambiguous. Write '{match[1]} minutes' or '{match[1]} months'."
+        )
     text = " ".join(every.lower().split()).removeprefix("@every ").removeprefix("every ")
     text = re.sub(r"^(?:an? |one )?(?=[a-z]+$)", "1 ", _ADVERBS.get(text, text))
     if match := _MONTHS.fullmatch(text):
@@ -191,6 +195,15 @@ _LONG_NAMES = re.compile(
     r"\b(MONDAY|TUES(DAY)?|WEDNESDAY|THURS?(DAY)?|FRIDAY|SATURDAY|SUNDAY"
     r"|JANUARY|FEBRUARY|MARCH|APRIL|JUNE|JULY|AUGUST|SEPT(EMBER)?|OCTOBER|NOVEMBER|DECEMBER)\b"
 )
+_WEEK = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
+
+
+def _over_the_weekend(span: re.Match[str]) -> str:
+    """cronsim knows no range that wraps, such as FRI-MON."""
+    first, last = span.groups()
+    if first in _WEEK and last in _WEEK and _WEEK.index(first) > _WEEK.index(last):
+        return ",".join(_WEEK[_WEEK.index(first) :] + _WEEK[: _WEEK.index(last) + 1])
+    return span[0]
 
 
 def _parse_cron(cron: str) -> CronSim:
@@ -199,7 +212,8 @@ def _parse_cron(cron: str) -> CronSim:
     if text.startswith("@") and text not in _NICKNAMES:
         raise InvalidInput(f"{problem}, which is unknown.{suggest(text, _NICKNAMES) or ' Try @hourly or @daily.'}")
     text = _LONG_NAMES.sub(lambda match: match[0][:3], _NICKNAMES.get(text, text).upper())
-    text = re.sub(r",\s+", ",", text).replace("?", "*").replace("\u2013", "-")
+    text = re.sub(r" ?([,-]) ?", r"\1", " ".join(text.split()).replace("\u2013", "-")).replace("?", "*")
+    text = re.sub(r"\b([A-Z]{3})-([A-Z]{3})(?![\w/#])", _over_the_weekend, text)
     text = re.sub(r"(?<!SUN)(?<!0)-SUN", "-7", text)  # Sunday is 0, but it ends MON-SUN.
     try:
         return CronSim(text, datetime(2001, 1, 1))

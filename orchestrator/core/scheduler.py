@@ -5,9 +5,10 @@ that stores its run. Every replica looks, and the one that gets the lock does th
 """
 
 import logging
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 
+from orchestrator.core.heartbeat import slot_of
 from orchestrator.core.schedule_watcher import ScheduleWatcher
 from orchestrator.errors import InvalidInput, UnknownJob
 from orchestrator.runtime import Alarm, Runtime, alongside
@@ -30,7 +31,7 @@ class Scheduler:
         self._alarm = Alarm()
         self._beats = self._beats_seen = 0
         self._review_wanted = False
-        self._due_until: datetime | None = None  # The time of the last heartbeat, while it has left work to do.
+        self._due_until: datetime | None = None  # The tick of the last heartbeat, while it has left work to do.
         self._pause = _SHORTEST_PAUSE
 
     async def on_heartbeat(self) -> bool:
@@ -66,7 +67,7 @@ class Scheduler:
                 await self._watcher.check()
             glance = await schedules.glance(self._database)
             self._beats_seen, self._review_wanted = beats, glance.jobs_changed
-            self._due_until = glance.now if glance.any_due or glance.jobs_changed else None
+            self._due_until = self._tick_at(glance.now) if glance.any_due or glance.jobs_changed else None
         if self._due_until is None:
             return False
         async with self._database.transaction() as queries:
@@ -83,14 +84,19 @@ class Scheduler:
         self._review_wanted, self._due_until = False, until if more else None
         return moved
 
+    def _tick_at(self, moment: datetime) -> datetime:
+        """Each heartbeat serves the slots up to its tick. Its delay varies, and must not decide which those are."""
+        return slot_of(moment.timestamp(), self._runtime.settings.heartbeat)
+
     async def _fire(self, queries: Queries, rules: Rules, until: datetime) -> bool:
         # A run that ends between these two reads puts its schedule in both.
         to_skip = {row.name: row for row in await schedules.due_to_skip(queries, until)}
         to_run = [row for row in await self._within_cap(queries, rules, until) if row.name not in to_skip]
+        previous_tick = self._tick_at(rules.now) - timedelta(seconds=self._runtime.settings.heartbeat)
         rows, runs = [], []
         for row in [*to_skip.values(), *to_run]:
             try:
-                moved, slot = rules.advance(row)
+                moved, slot = rules.advance(row, previous_tick)
                 if row.name in to_skip:
                     moved = moved._replace(skipped=row.skipped + 1, last_skipped_at=slot)
                 else:

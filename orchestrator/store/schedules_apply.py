@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from orchestrator.durations import in_words
-from orchestrator.jobs.params import masked
 from orchestrator.schedule_file import ScheduleSpec
 from orchestrator.store import schedules
 from orchestrator.store.database import Queries
 from orchestrator.store.schedules import ScheduleRow
 from orchestrator.store.schedules_rules import Rules
+from orchestrator.store.schedules_view import shown_params
 
 T = TypeVar("T")
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
@@ -95,19 +95,23 @@ def _change(old: ScheduleRow | None, new: ScheduleRow, rules: Rules) -> Change |
     if old is None or old.removed:
         detail = f"{new.job}, {new.words}" + ("" if new.enabled else ", disabled")
         return Change(new.name, "added" if old is None else "restored", detail)
-    before, after = _shown(old, rules), _shown(new, rules)
+    before, after = _shown(old), _shown(new)
     parts = [f"{key}: {before[key]} -> {after[key]}" for key in before if before[key] != after[key]]
-    if old.params != new.params and before["params"] == after["params"]:
-        parts.append("params: a secret value")
+    if old.params != new.params:
+        was, now = _shown_params(old, rules), _shown_params(new, rules)
+        parts.append("params: a secret value" if was == now else f"params: {was} -> {now}")
     return Change(new.name, "changed", "; ".join(parts)) if parts else None
 
 
-def _shown(row: ScheduleRow, rules: Rules) -> dict[str, Any]:
+def _shown_params(row: ScheduleRow, rules: Rules) -> str:
     secrets = rules.jobs[row.job].definition.get("secret_params") if row.job in rules.jobs else None
+    return json.dumps(shown_params(row.params, secrets or (), accepted=row.error is None), ensure_ascii=False)
+
+
+def _shown(row: ScheduleRow) -> dict[str, Any]:
     return {
         "job": row.job,
         "cadence": row.words,
-        "params": json.dumps(masked(json.loads(row.params), frozenset(secrets or ())), ensure_ascii=False),
         "overlap": row.overlap,
         "jitter": in_words(row.jitter) if row.jitter else "none",
         "enabled": str(row.configured).lower(),

@@ -66,11 +66,15 @@ class Rules:
             words=cadence.words, cadence=cadence.canonical, anchor=anchor, due_at=due_at, fire_at=fire_at, error=problem
         )
 
-    def advance(self, row: ScheduleRow) -> tuple[ScheduleRow, datetime]:
-        """For a row that is due: the row moved on to its first slot after now, and the latest slot that has come."""
+    def advance(self, row: ScheduleRow, previous_tick: datetime) -> tuple[ScheduleRow, datetime]:
+        """For a row that is due: the row moved on, and the slot to run.
+
+        That is the latest slot that has come if the row is overdue, which means that an earlier tick had it due.
+        """
         assert row.due_at is not None and row.anchor is not None
         cadence = self.cadence_of(row)
-        slot, missed = cadence.catch_up(row.due_at, self.now, row.anchor)
+        overdue = row.due_at <= previous_tick
+        slot, missed = cadence.catch_up(row.due_at, self.now, row.anchor) if overdue else (row.due_at, 0)
         due_at = cadence.next_after(slot, row.anchor)
         fire_at = self._with_jitter(row, cadence, due_at)
         return row._replace(due_at=due_at, fire_at=fire_at, missed=row.missed + missed), slot

@@ -1,12 +1,13 @@
 """Reading schedules, each with what became of its runs."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from orchestrator.errors import InvalidInput, NotFound, suggest
-from orchestrator.jobs.params import masked
+from orchestrator.jobs.params import MASK, masked
 from orchestrator.jobs.text import clean
 from orchestrator.store.database import Queries, Row
 
@@ -49,7 +50,7 @@ _SELECT = """
                 WHEN error IS NOT NULL THEN 'error' ELSE 'active' END,
            NOT removed AND coalesce(switched, configured), fire_at, latest.id::text, latest.created_at, latest.phase,
            coalesce(error, outcome.problem), missed, skipped, last_skipped_at, every, cron, timezone, overlap, jitter,
-           source, params, j.secrets
+           source, params, j.secrets, error IS NULL AND NOT removed
     FROM (SELECT * FROM ns.schedules WHERE {} ORDER BY name LIMIT $1) s
     LEFT JOIN (SELECT name, (definition -> 'secret_params')::text AS secrets FROM ns.jobs OFFSET 0) j ON j.name = s.job
     LEFT JOIN LATERAL (
@@ -76,9 +77,15 @@ _SELECT = """
 """
 
 
+def shown_params(params: str, secrets: Iterable[str], *, accepted: bool) -> dict[str, Any]:
+    """Unless the job has accepted them, any value may be a secret under a misspelt key or job, so none is shown."""
+    shown: dict[str, Any] = masked(json.loads(params), frozenset(secrets))
+    return shown if accepted else dict.fromkeys(shown, MASK)
+
+
 def _schedule(row: Row) -> Schedule:
-    *values, params, secrets = row
-    values.append({} if params == "{}" else masked(json.loads(params), frozenset(json.loads(secrets or "[]"))))
+    *values, params, secrets, accepted = row
+    values.append({} if params == "{}" else shown_params(params, json.loads(secrets or "[]"), accepted=accepted))
     return Schedule(*values)
 
 

@@ -33,6 +33,19 @@ async def test_a_new_schedule_waits_one_interval_and_does_not_drift(b):
     assert (schedule.next_run_at, schedule.last_run_at, schedule.missed) == (START + 12 * HOUR, b.now, 0)
 
 
+async def test_a_cadence_as_fine_as_the_heartbeat_loses_no_slot_to_a_slow_heartbeat(b):
+    await b.set_clock(anchor := START + timedelta(milliseconds=20))
+    await b.client.set_schedule("s", "tick", every="1s")
+    for second, delay in enumerate([5, 5, 50, 5, 900, 50, 5], 1):
+        await b.beat_at(seconds=second, milliseconds=delay)
+        await b.end_runs()
+    assert await b.slots("s") == [anchor + timedelta(seconds=n) for n in range(1, 7)]
+    await b.beat_at(seconds=60, milliseconds=50)
+    await b.end_runs()
+    await b.beat_at(seconds=61, milliseconds=5)
+    assert (await b.slots("s"))[6:] == [anchor + timedelta(seconds=60)], "an outage still ends in one run"
+
+
 async def test_monthly_from_31_january(b):
     await b.client.set_schedule("s", "tick", every="1 month", overlap="allow")
     for _ in range(3):
@@ -233,6 +246,14 @@ async def test_trigger_runs_now_and_leaves_the_cadence(b):
     assert (run.schedule, run.scheduled_for, after.last_run_id) == ("s", b.now, run.id)
     assert after.next_run_at == before.next_run_at
     assert "1234" in await b.database.fetchval("SELECT params FROM ns.runs")
+
+
+@pytest.mark.parametrize("typo", [{"job": "reprot"}, {"params": {"region": "eu", "pinn": "hush"}}])
+async def test_a_typo_does_not_unmask_a_secret(b, typo):
+    good = {"job": "report", "every": "1h", "params": {"region": "eu", "pin": "hush"}}
+    for configuration in ({"s": good}, {"s": good | typo}, {"s": good}, {"s": good | typo}, {}):
+        applied = await b.client.apply_schedules(configuration)
+        assert applied.changes and "hush" not in repr([applied, await b.client.schedules()])
 
 
 async def test_enabling_does_not_catch_up(b):

@@ -32,7 +32,7 @@ def changes(zone: str) -> list[datetime]:
     [
         (["6h", "6 hours", " 6 HRS ", "360m", "21600"], "every 6 hours", 21600),
         (["1 Day", "day", "daily", "24h", "every day", "a day"], "every day", 86400),
-        (["1h30m", "90 minutes", "1.5h", "1 hour and 30 min"], "every 1 hour 30 minutes", 5400),
+        (["1h30m", "90 minutes", "90M", "1.5h", "1 hour and 30 min"], "every 1 hour 30 minutes", 5400),
         (["every 2 weeks", "14d"], "every 2 weeks", 14 * 86400),
         (["month", "1mo", "Monthly"], "every month", 28 * 86400),
         (["3 months"], "every 3 months", 89 * 86400),
@@ -47,7 +47,9 @@ def test_intervals(spellings: list[str], words: str, gap: int) -> None:
     ("spellings", "gap"),
     [
         (["@daily", "@Midnight", "0 0 * * *", "0 0 0 ? * mon-sun", "0 0 1 * 0-6"], 86400),
-        (["0 7 * * mon-fri", "00  07 * * 1,2, 3-5", "0 7 * * Monday-Friday"], 86400),
+        (["0 7 * * mon-fri", "00  07 * * 1,2, 3-5", "0 7 * * Monday-Friday", "0 7 * * mon - fri"], 86400),
+        (["0 7 * * fri-mon", "0 7 * * 5,6,0,1"], 86400),
+        (["0 7 * * sat-sun", "0 7 * * 6,0"], 86400),
         (["@weekly", "0 0 * * 7"], 7 * 86400),
         (["@monthly"], 28 * 86400),
         (["*/7 * * * *"], 240),
@@ -59,6 +61,11 @@ def test_intervals(spellings: list[str], words: str, gap: int) -> None:
 def test_crons(spellings: list[str], gap: int) -> None:
     [cadence] = {parse_cadence(cron=cron) for cron in spellings}
     assert cadence.shortest_gap == gap
+
+
+def test_a_nickname_means_the_same_under_either_key() -> None:
+    assert parse_cadence("@Daily", timezone="Asia/Tokyo") == parse_cadence(cron="@daily", timezone="Asia/Tokyo")
+    assert parse_cadence(cron="@every 5m") == parse_cadence("@every 5m") == parse_cadence("5m")
 
 
 def test_crons_that_differ() -> None:
@@ -74,6 +81,7 @@ def test_crons_that_differ() -> None:
         ({}, "does not say when"),
         ({"every": "1h", "cron": "@daily"}, "has both"),
         *(({"every": every}, "not an interval") for every in ("0s", "-1h", "0 months", "1.5 months", "soon", "")),
+        ({"every": "3M"}, "'3 minutes' or '3 months'"),
         ({"every": "monday"}, "use cron"),
         ({"cron": "0 0 30 2 *"}, "never comes"),
         ({"cron": "0 0 */31 * mon#2"}, "never comes"),
