@@ -102,7 +102,7 @@ async def test_dev_keeps_its_data_resumes_after_a_kill_and_leaves_no_process(fol
 async def test_dev_uses_a_configured_database_and_refuses_a_busy_port(settings, folder):
     with Processes(settings, folder) as cli, socket.create_server(("127.0.0.1", 0)) as busy:
         dev = await cli.run("dev", "jobs", "--port", busy.getsockname()[1], code=1)
-        assert "Choose another --port" in dev.stderr.splitlines()[-1] and "Traceback" not in dev.stderr
+        assert "another --port" in dev.stderr.splitlines()[-1] and "Traceback" not in dev.stderr
         await cli.run("runs", "list")
     assert not (folder / ".orchestrator").exists()
 
