@@ -22,7 +22,7 @@ from tests.waiting import until
 
 LEASE = 2.0
 _QUICK = {"lease": LEASE, "heartbeat": 0.2, "database_timeout": 4, "kafka_send_timeout": 3, "shutdown_grace": 1}
-_SCHEDULES = '[schedules.tick]\njob = "tick"\nevery = "1s"\n'
+_SCHEDULES = '[schedules.tick]\njob = "tick"\nevery = "1s"\noverlap = "allow"\n'
 
 
 @dataclass

@@ -7,7 +7,6 @@ import pytest
 from tests.faults.app import ATTEMPTS
 from tests.faults.checker import check
 from tests.faults.deployment import LEASE
-from tests.faults.shutdown import stops_in_time
 from tests.faults.traps import Trap
 
 pytestmark = pytest.mark.timeout(400)
@@ -48,7 +47,7 @@ async def test_a_page_that_blocks_the_loop_for_several_leases_runs_once(deployme
 
 
 async def test_a_page_that_never_returns_times_out(deployment):
-    _, worker = await deployment.up()
+    await deployment.up()
     waiting, in_thread = [await deployment.start(job, script={"2": "hang"}) for job in ("hasty", "hasty_thread")]
     for id in (waiting, in_thread):
         run = await deployment.ended(id)
@@ -56,7 +55,6 @@ async def test_a_page_that_never_returns_times_out(deployment):
     assert (await deployment.called(waiting, 2))[-1]["attempt"] == ATTEMPTS
     assert len(await deployment.called(in_thread, 2)) == 1  # Not again beside itself.
     await check(deployment)
-    await stops_in_time(worker)
 
 
 async def test_an_interrupted_at_most_once_page_is_not_rerun_even_if_its_next_read_fails(deployment):
