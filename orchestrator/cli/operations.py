@@ -70,7 +70,7 @@ def note(text: str) -> None:
 def cell(value: Any, limit: int = 2000) -> str:
     """One line with no control characters, since users' text must not drive the terminal."""
     if isinstance(value, datetime):
-        return value.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+        return value.astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
     if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
     return "-" if value is None else " ".join(clean(str(value), limit).split())

@@ -31,12 +31,16 @@ def settled(run: Run) -> int:
 
 
 def share(run: Run) -> str:
+    """Empty with nothing to count, as for a job with no source, where 0/0 would suggest that nothing was done."""
+    if not settled(run) and not run.total:
+        return ""
     return f"{settled(run):,}" + ("" if run.total is None else f"/{run.total:,}")
 
 
 def ending(run: Run) -> str:
     took = in_words((run.updated_at - run.created_at).total_seconds())
-    summary = f"{run.phase} {'in' if run.state == 'completed' else 'after'} {took}: {counts(run)}."
+    summary = f"{run.phase} {'in' if run.state == 'completed' else 'after'} {took}"
+    summary += f": {counts(run)}." if share(run) else "."
     return f"{summary} {cell(run.message)}" if run.state == "failed" else summary
 
 
@@ -60,6 +64,8 @@ async def report_start(client: Client, run: Run, headline: str, *, wait: bool, a
             note(f"Stopped waiting, but the run goes on. To end it: orchestrator runs cancel {run.run_id}")
             raise click.exceptions.Exit(INTERRUPTED) from None
         click.echo(ending(run), err=as_json)
+        if run.state == "completed" and not share(run) and (await client.job(run.job)).definition["source"]:
+            note("It found no records to work on.")
         if run.failed:
             note(f"See why: orchestrator runs errors {run.run_id}")
     if as_json:
@@ -76,10 +82,10 @@ async def _explain_standstill(client: Client, run: Run) -> None:
         note("No worker for this job is up, so the run waits for one.")
 
 
-def _trouble(run: Run) -> str:
+def _activity(run: Run) -> str:
     if run.phase in ("Retrying", "PageFailed"):
         return f"{run.phase}: {cell(run.message, 150)}"
-    return "Paused" if run.state == "paused" else ""
+    return "Paused" if run.state == "paused" else "" if share(run) else run.state.capitalize()
 
 
 @contextlib.contextmanager
@@ -90,7 +96,8 @@ def _lines() -> Iterator[Callable[[Run], None]]:
         nonlocal written
         if not run.is_final and (run.state == "paused" or time.monotonic() - written >= _LINE_EVERY):
             written = time.monotonic()
-            note(f"{share(run)} records: {counts(run)}. {_trouble(run)}".rstrip())
+            tally = share(run) and f"{share(run)} records: {counts(run)}. "
+            note(f"{tally}{_activity(run)}".rstrip())
 
     yield show
 
@@ -108,7 +115,7 @@ def _bar() -> Iterator[Callable[[Run], None]]:
         task = bar.add_task("", total=None)
 
         def show(run: Run) -> None:
-            text = f"{share(run)} records, {run.failed:,} failed  {_trouble(run)}"
-            bar.update(task, completed=settled(run), total=run.total, description=text)
+            tally = share(run) and f"{share(run)} records, {run.failed:,} failed  "
+            bar.update(task, completed=settled(run), total=run.total, description=tally + _activity(run))
 
         yield show

@@ -49,7 +49,10 @@ async def list_runs(client: Client, parent_id: str | None, as_json: bool, limit:
         return print_json(found)
     print_table(
         ("run", "job", "state", "records", "failed", "started", "command id"),
-        ((run.run_id, run.job, run.state, share(run), run.failed, run.created_at, run.command_id) for run in found),
+        (
+            (run.run_id, run.job or None, run.state, share(run) or None, run.failed, run.created_at, run.command_id)
+            for run in found
+        ),
         empty="No run matches." if any(filters.values()) else "No runs yet. Start one: orchestrator start JOB",
     )
     if len(found) == limit:
@@ -65,7 +68,8 @@ async def show(client: Client, run: str, as_json: bool) -> None:
     found = await client.get(run)
     if as_json:
         return print_json(found)
-    print_fields(dataclasses.asdict(found) | {"params": json.dumps(found.params, ensure_ascii=False)})
+    fields = dataclasses.asdict(found) | {"params": json.dumps(found.params, ensure_ascii=False)}
+    print_fields(fields if share(found) else fields | dict.fromkeys(("total", "success", "failed", "skipped")))
     if found.failed:
         note(f"See why records failed: orchestrator runs errors {found.run_id}")
 
@@ -104,7 +108,7 @@ def print_causes(causes: Sequence[Cause]) -> None:
 def _print_state(run: Run, as_json: bool) -> None:
     if as_json:
         return print_json(run)
-    click.echo(f"The run {run.run_id} is {run.state}, at {share(run)} records.")
+    click.echo(f"The run {run.run_id} is {run.state}" + (f", at {share(run)} records." if share(run) else "."))
 
 
 @runs.command()

@@ -1,8 +1,9 @@
 """`start`."""
 
 import json
+import sys
 from datetime import datetime
-from typing import Any, BinaryIO
+from typing import Any
 
 import click
 
@@ -44,9 +45,17 @@ def _parse_delay(_: click.Context, __: click.Parameter, text: str | None) -> flo
     return None if text is None else to_seconds(text, "--delay")
 
 
-def _read_file(_: click.Context, __: click.Parameter, file: BinaryIO | None) -> bytes | None:
-    data = None if file is None else file.read(_MAX_FILE_BYTES + 1)
-    if data is not None and len(data) > _MAX_FILE_BYTES:
+def _read_file(_: click.Context, __: click.Parameter, path: str | None) -> bytes | None:
+    if path is None:
+        return None
+    if path == "-" and sys.stdin is None:
+        raise click.BadParameter("standard input is closed. Pipe the ids in, or name a file")
+    try:
+        with click.open_file(path, "rb") as file:
+            data: bytes = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise click.BadParameter(f"{cell(path)!r}: {error.strerror}") from None
+    if len(data) > _MAX_FILE_BYTES:
         raise InvalidInput("The ids file is over 1 GB. Keep only the key's column, or split it.")
     return data
 
@@ -57,7 +66,7 @@ def _read_file(_: click.Context, __: click.Parameter, file: BinaryIO | None) -> 
 @click.option(
     "--ids-file",
     "ids_data",
-    type=click.File("rb"),
+    type=click.Path(readable=False, allow_dash=True),
     metavar="FILE",
     callback=_read_file,
     help="Work on these records only: a list, CSV or JSON. - is standard input.",

@@ -41,12 +41,17 @@ class Batch:
                 continue
             await self._store_starts()
             if isinstance(order.command, BadCommand):
+                await self._store_held()  # Its id may be that of a held start.
                 await refuse(self._queries, order, order.command.reason)
             else:
                 await self._control(order, order.command)
         await self._store_starts()
+        await self._store_held()
+
+    async def _store_held(self) -> None:
         if self._held:
             await commands.hold_commands(self._queries, [order.held() for order in self._held], self._grace)
+            self._held = []
 
     async def _start(self, order: Order, command: StartRun) -> None:
         start = None

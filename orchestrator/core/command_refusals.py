@@ -9,6 +9,7 @@ from orchestrator.bus.base import COMMANDS
 from orchestrator.bus.commands import BadCommand
 from orchestrator.core.command_orders import Order
 from orchestrator.jobs.text import clean
+from orchestrator.store import commands
 from orchestrator.store.control import repeat_status
 from orchestrator.store.database import Queries
 from orchestrator.store.dead_letters import add_dead_letter
@@ -20,11 +21,9 @@ _CONTROLS = ("PauseRun", "ResumeRun", "CancelRun")
 
 
 async def refuse(queries: Queries, order: Order, reason: str, fingerprint: str | None = None) -> None:
-    """Always a dead letter. A start also gets a run that is born `Failed`, unless another run has its id.
-
-    A pause, resume or cancel gets no status, which its sender could take for the failure of the run that it names.
-    """
+    """Always a dead letter. A command with an id also gets a run that is born `Failed`, unless the id is another's."""
     command, reason, run_id = order.command, clean(reason, 1000), None
+    key, partition, offset = order.origin
     if isinstance(command, BadCommand):
         job, command_id, payload = command.job, command.command_id, None
         is_start = command.type not in _CONTROLS
@@ -40,8 +39,9 @@ async def refuse(queries: Queries, order: Order, reason: str, fingerprint: str |
         holder = None if run_id else await holder_of(queries, command_id, fingerprint, "", None)
         if holder and holder.same_payload:
             return await repeat_status(queries, [holder.run_id])
+    elif command_id is not None and command_id != key:
+        run_id = await _fail_control(queries, order, command_id, reason)
 
-    key, partition, offset = order.origin
     await add_dead_letter(
         queries,
         "command",
@@ -56,3 +56,17 @@ async def refuse(queries: Queries, order: Order, reason: str, fingerprint: str |
         offset=offset,
     )
     log.warning("Refused the command at partition %d, offset %d. %s", partition, offset, " ".join(reason.split()))
+
+
+async def _fail_control(queries: Queries, order: Order, command_id: str, reason: str) -> str | None:
+    """Senders often put the start's id in a control's `id`, so the answer must neither speak for a start nor block one.
+
+    It has no job, since no job has failed.
+    """
+    if not await commands.is_first_time(queries, f"refusal {order.origin.key}"):
+        return None
+    if await commands.holds_start(queries, command_id):
+        return None
+    if run_id := await insert_failed_run(queries, "", command_id, None, reason, order.traceparent):
+        await commands.free_command_id(queries, run_id)
+    return run_id

@@ -86,6 +86,15 @@ async def holds_control_for(queries: Queries, run_id: str) -> bool:
     )
 
 
+async def holds_start(queries: Queries, command_id: str) -> bool:
+    sql = "SELECT true FROM ns.held_commands WHERE job IS NOT NULL AND command_id = $1 LIMIT 1"
+    return bool(await queries.fetchval(sql, command_id))
+
+
+async def free_command_id(queries: Queries, run_id: str) -> None:
+    await queries.execute("UPDATE ns.runs SET command_id = NULL WHERE id = $1", run_id)
+
+
 async def is_first_time(queries: Queries, command_id: str) -> bool:
     sql = "INSERT INTO ns.obeyed_commands (id) VALUES ($1) ON CONFLICT DO NOTHING RETURNING true"
     return bool(await queries.fetchval(sql, command_id))

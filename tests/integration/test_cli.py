@@ -4,9 +4,11 @@ import asyncio
 import csv
 import io
 import os
+import re
 import signal
 import subprocess
 from dataclasses import replace
+from datetime import timedelta
 from urllib.parse import urlsplit
 
 import pytest
@@ -59,6 +61,10 @@ async def refuse_all(page: Page[int]):
         page.fail(id, "refused")
 
 
+@app.job()
+async def tidy(page: Page): ...
+
+
 @app.job(source=Table("acount"))
 async def misspelt(page: Page): ...
 
@@ -106,6 +112,27 @@ async def test_digits_in_a_file_suit_text_and_integer_keys(e, cli, tmp_path):
     assert await e.sql("SELECT touched FROM agent WHERE code = '7'") == [(1,)]
 
 
+async def test_a_run_with_no_source_shows_no_counts_and_times_name_their_zone(e, cli, monkeypatch):
+    monkeypatch.setenv("TZ", "JST-9")
+    done, idle = await asyncio.gather(
+        cli.run("start", "tidy", "--id", "a", "--wait"), cli.run("start", "touch_agents", "--limit", 0, "--wait")
+    )
+    assert re.search(r"Completed in [^:]+\.\n$", done.stdout) and "records" not in done.output
+    assert "found no records" in idle.stderr
+    listed, shown = await asyncio.gather(cli.run("runs", "list", "--job", "tidy"), cli.run("runs", "show", "a"))
+    started = (await e.client.get("a")).created_at + timedelta(hours=9)
+    assert listed.stdout.splitlines()[1].split()[1:] == f"tidy completed - 0 {started:%F %T} JST a".split()
+    assert "success" not in shown.stdout
+
+
+@pytest.mark.parametrize("redirection", ["<&-", "0>/dev/null"])
+def test_ids_from_an_unreadable_standard_input_get_one_line(redirection):
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", *ORCHESTRATOR, "start", "tidy", "--ids-file", "-"]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    (message,) = ended.stderr.splitlines()
+    assert ended.returncode == 2 and "--ids-file" in message
+
+
 async def test_a_later_run_is_paused_resumed_and_cancelled(e, cli):
     clock = await Clock.install(e.runtime.database)
     waiting = cli.start("start", "touch_accounts", "--delay", "1h", "--unique-key", "k", "--id", "a", "--wait")
@@ -121,7 +148,7 @@ async def test_a_later_run_is_paused_resumed_and_cancelled(e, cli):
     assert "the run goes on" in waiting.stderr and "Traceback" not in waiting.stderr
 
     resumed, cancelled = await asyncio.gather(cli.run("runs", "resume", "a"), cli.run("runs", "cancel", "b", "--json"))
-    assert "is running, at 0 records" in resumed.stdout and cancelled.json()["phase"] == "Cancelled"
+    assert "is running." in resumed.stdout and cancelled.json()["phase"] == "Cancelled"
     await clock.advance("61m")
     assert (await e.client.wait("a", timeout=60)).success == 100
 

@@ -150,7 +150,8 @@ BAD = [
     (start("naive", start_at="2030-01-01T00:00:00"), "start_at", "naive"),
     (start("size", page_size=0), "page_size", "size"),
     (start("x" * 300), "'id'", None),
-    (control("Pause", id="both"), "exactly one of", None),
+    (control("Pause", id="both"), "exactly one of", "both"),
+    (control("Resume", id="extra", command_id="before", job="greet"), "Unknown field 'job'", "extra"),
     (control("Cancel", run_id="7"), "UUID", None),
 ]
 
@@ -323,6 +324,7 @@ async def test_redelivery_changes_nothing(settings):
                         start(f"{id}-unknown", "nope"),
                         {"type": "StartRun", "job": "greet", **LATER},
                         *[control(kind, command_id=id) for kind in ("Pause", "Resume") * 2 + ("Cancel",)],
+                        control("Cancel", id=f"{id}-bad"),
                         b"junk",
                     ]
                 )
@@ -339,6 +341,30 @@ async def test_redelivery_changes_nothing(settings):
         for offset in (0, 61, 140):
             await deliver(everything[offset:])
             assert await state() == once
+
+
+async def test_a_bad_control_fails_under_its_own_id_and_harms_no_run(s):
+    await s.obeyed(
+        start("live", **LATER),
+        start("held", "deployed_soon"),
+        *(control("Cancel", id=id) for id in ("live", "held", "overtaken")),
+        start("overtaken", **LATER),
+        control("Pause", id="p1", command_id="live", job="greet"),
+        control("Pause", id="lost", command_id="never"),
+        control("Pause", command_id="never"),
+    )
+    await s.deploy("deployed_soon")
+    await s.run("held")
+    await s.clock.advance("61m")
+    letters = await s.letters(6)
+    assert [letter.command_id for letter in letters if letter.run_id] == ["overtaken", "p1", "lost"]
+    for letter in letters[2:5]:
+        failed = [event for event in await s.statuses(letter.command_id, 1) if event["run_id"] == letter.run_id]
+        assert [(event["phase"], event["job"], event["message"]) for event in failed] == [("Failed", "", letter.reason)]
+    assert [(await s.client.get(id)).phase for id in ("live", "held", "overtaken")] == ["Started"] * 3
+
+    await s.obeyed(control("Pause", id="p1", command_id="live"))
+    assert (await s.client.get("live")).phase == "Paused", "corrected, it may keep its id"
 
 
 async def test_two_replicas_that_read_the_same_records_obey_them_once(settings):
