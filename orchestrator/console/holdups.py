@@ -62,7 +62,8 @@ def holdup_of(run: Run, at: Standing, pulse: Pulse) -> Holdup | None:
         return Holdup("no_core", "error", "A page is due, and no heartbeat is waking it", START_CORE)
     if at.breaker_until:
         title, remedy = f"The breaker of {at.resource} is open", "It closes when a probe succeeds."
-        return Holdup("breaker", "error", title, remedy, at.resource_error, at.breaker_until)
+        until = max(at.breaker_until, at.waiting_until) if only_waits and at.waiting_until else at.breaker_until
+        return Holdup("breaker", "error", title, remedy, at.resource_error, until if until > now else None)
     if at.blocked_until and at.blocked_until > now:
         return Holdup("rate_limit", "warning", f"The resource {at.resource} asked us to wait", until=at.blocked_until)
     if at.running:

@@ -235,6 +235,16 @@ async def test_the_overview_notices_that_core_is_down(settings, jobs):
         await until(blames_core)
 
 
+async def test_a_lost_worker_and_a_retry_after_are_named(settings, jobs):
+    async with console(settings, jobs.app, core=lambda runtime: runtime.stopping.wait()) as e:
+        api, change = Api(e.http), e.runtime.database.execute
+        run = await e.client.start("billed", delay="1h")
+        await change("UPDATE ns.resources SET blocked_until = now() + interval '1 hour'")
+        assert (await api("GET", "/runs/{run}/story", run.run_id))["holdup"]["kind"] == "rate_limit"
+        await change("UPDATE ns.lanes SET state = 'running', worker = gen_random_uuid()")
+        assert (await api("GET", "/runs/{run}/story", run.run_id))["holdup"]["kind"] == "worker_lost"
+
+
 async def test_usage_is_summed_over_its_window(settings):
     async with console(settings, App()) as e:
         api = Api(e.http)

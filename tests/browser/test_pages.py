@@ -11,6 +11,7 @@ from starlette.routing import Mount
 from orchestrator import App
 from orchestrator.console import console_app
 from orchestrator.runtime import alongside
+from orchestrator.store.dead_letters import add_dead_letter
 from tests.browser.jobs import MARKUP, SECRET
 from tests.browser.serving import chromium, console
 from tests.waiting import until
@@ -119,6 +120,10 @@ async def test_errors_stay_text_and_dead_letters_and_schedules_are_mended(settin
         await confirm(page, "Replay all")
         await expect(page.get_by_role("status")).to_contain_text("Replayed 2 dead letters.")
         assert await e.client.dead_letters() == []
+
+        await add_dead_letter(e.runtime.database, "command", "Not JSON")
+        await page.get_by_label("Job").select_option("")
+        await expect(page.get_by_role("row", name="Not JSON").get_by_role("button")).to_have_text(["Discard"])
 
         await page.get_by_role("link", name="Schedules").click()
         await button(page, "Disable").click()

@@ -85,8 +85,9 @@ export function runBadge(run, holdup) {
 
 function runNote({ run, holdup }) {
   if (holdup && holdup.kind !== "paused") {
-    const { title, until, cause } = holdup;
-    return h("div.note.clip", title, until && [", next try ", when(until)], cause && `: ${cause}`);
+    const { kind, title, until, cause } = holdup;
+    const detail = kind === "waiting" && cause && `: ${cause}`;
+    return h("div.note.clip", title, detail, until && [" · next try ", when(until)]);
   }
   return run.state === "failed" && h("div.note.clip", run.message);
 }
@@ -101,7 +102,7 @@ export const runTable = (rows) =>
     Progress: ({ run }) =>
       run.total || settled(run)
         ? [progressBar(run), note(progressWords(run), run.failed > 0 && h("span.bad", ` · ${number(run.failed)} failed`))]
-        : "–",
+        : null,
     ">Started": ({ run }) => when(run.created_at),
   });
 

@@ -10,7 +10,7 @@ const STATES = { Open: "", Replayed: "replayed", Discarded: "discarded", All: "a
 function buttons({ id, state, replayable }) {
   const send = (verb, notice) => () => post(`dead-letters/${id}/${verb}`).then(() => notice);
   return state === "open" && [
-    replayable !== false && action("Replay", send("replay", "Replayed.")),
+    replayable && action("Replay", send("replay", "Replayed.")),
     action("Discard", send("discard", "Discarded."), { style: "danger", question: "It is closed without another try." }),
   ];
 }

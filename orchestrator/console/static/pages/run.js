@@ -134,7 +134,7 @@ function causeList(causes, run) {
   return [
     shown.map(({ cause, records, key, message, traceback }) =>
       h("details.cause-group", { "data-key": cause },
-        h("summary", h("span.mono", cause), badge(count(records, "record"), "error")),
+        h("summary", badge(count(records, "record"), "error"), h("span.mono", cause)),
         note("First seen on ", h("code", key)),
         h("pre", { tabindex: 0 }, traceback ?? message))),
     causes.length > SHOWN && h("p.note.padded", `${count(others, "more record")} failed for rarer causes.`),
