@@ -13,6 +13,7 @@ from orchestrator.jobs import exact
 
 MAX_IDS = 20_000_000
 _MAX_ID_LENGTH = 2000
+_HAS_FIELDS = ("__dict__", "__dataclass_fields__")
 _PLAIN_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -20,7 +21,7 @@ def key_of(record: Any, columns: tuple[str, ...]) -> Any:
     """A value, or a tuple of them for several columns. Anything that has no fields is its own key."""
     if isinstance(record, Mapping):
         values = [record[column] for column in columns]
-    elif hasattr(record, "__dict__") and not isinstance(record, uuid.UUID):
+    elif any(hasattr(record, sign) for sign in _HAS_FIELDS) and not isinstance(record, uuid.UUID):
         values = [getattr(record, column) for column in columns]
     else:
         return tuple(record) if isinstance(record, list) else record
@@ -30,6 +31,17 @@ def key_of(record: Any, columns: tuple[str, ...]) -> Any:
 def spell(key: Any) -> str:
     """For people, and for matching `7` with `"7"` or a UUID with its text."""
     return ", ".join(map(str, key)) if isinstance(key, tuple) else str(key)
+
+
+def with_times(key: Any) -> Any:
+    """ISO times in a key, as the database would give them."""
+    if isinstance(key, tuple):
+        return tuple(map(with_times, key))
+    try:
+        moment = datetime.fromisoformat(key) if ":" in key else key
+        return moment.astimezone(UTC) if moment.tzinfo else moment
+    except (TypeError, ValueError, AttributeError, OverflowError):
+        return key
 
 
 def digest(*parts: Any) -> str:

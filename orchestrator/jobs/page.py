@@ -1,7 +1,7 @@
 """What a handler is given."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextvars import ContextVar
 from datetime import date, datetime
 from decimal import Decimal
@@ -15,7 +15,7 @@ from orchestrator.durations import Duration, to_seconds
 from orchestrator.errors import InvalidInput
 from orchestrator.jobs import exact
 from orchestrator.jobs.calls import as_async
-from orchestrator.jobs.keys import digest, key_of, spell
+from orchestrator.jobs.keys import digest, key_of, spell, with_times
 from orchestrator.jobs.outcomes import NOT_REACHED, SKIP, Outcome
 from orchestrator.jobs.sources import Columns, column_names
 from orchestrator.jobs.staging import NOBODY, Staging, Write
@@ -49,6 +49,10 @@ class Host(Protocol):
         """Until `each_ended`, an interruption cancels these tasks and lets the handler go on."""
 
     def each_ended(self) -> None: ...
+
+    def half_done(self, outcome: Outcome) -> Outcome:
+        """The outcome of a record for which an earlier `each` has had its effect."""
+        return outcome
 
 
 class Step(Staging, Generic[Params]):
@@ -105,7 +109,7 @@ class Page(Step[Params], Generic[Record, Params]):
         self._outcomes: dict[Any, Outcome] = {}
         self._each_results: dict[Any, Any] = {}
         self._staged_outside_each = False
-        self._first_joinable = 0
+        self._first_joinable = self._unawaited = 0
         self._last_place: dict[Any, int] = {}
         self._known: dict[Any, Any] | None = None
         self._by_identity: dict[int, Any] | None = None
@@ -148,10 +152,12 @@ class Page(Step[Params], Generic[Record, Params]):
         self._outcomes[self._find(record)] = Outcome("retry", clean(str(reason)), seconds)
 
     @overload
-    async def each(self, fn: Callable[[Record], Awaitable[T | None]], *, concurrency: int = 10) -> list[T]: ...
+    def each(
+        self, fn: Callable[[Record], Awaitable[T | None]], *, concurrency: int = 10
+    ) -> Coroutine[Any, Any, list[T]]: ...
     @overload
-    async def each(self, fn: Callable[[Record], T | None], *, concurrency: int = 10) -> list[T]: ...
-    async def each(self, fn: Callable[[Record], Any], *, concurrency: int = 10) -> list[Any]:
+    def each(self, fn: Callable[[Record], T | None], *, concurrency: int = 10) -> Coroutine[Any, Any, list[T]]: ...
+    def each(self, fn: Callable[[Record], Any], *, concurrency: int = 10) -> Coroutine[Any, Any, list[Any]]:
         """Calls `fn` for each unmarked record, and returns the results that are not None, in record order.
 
         An error fails or retries its own record. On a timeout or a shutdown this returns early, and the records
@@ -159,6 +165,10 @@ class Page(Step[Params], Generic[Record, Params]):
         """
         if concurrency < 1:
             raise InvalidInput("each needs a concurrency of at least 1.")
+        self._unawaited += 1
+        return self._each(fn, concurrency)
+
+    async def _each(self, fn: Callable[[Record], Any], concurrency: int) -> list[Any]:
         call, host, outcomes = as_async(fn), self._host, self._outcomes
         todo = [(key, record) for record in self.records if (key := self._find(record)) not in outcomes]
         waiting = iter(enumerate(todo))
@@ -175,11 +185,13 @@ class Page(Step[Params], Generic[Record, Params]):
         try:
             await asyncio.gather(*callers, return_exceptions=True)
         finally:
+            self._unawaited -= 1
             host.each_ended()
+            earlier = self._each_results
             self._each_results = {key: result for (key, _), result in zip(todo, results, strict=True)}
             for (key, _), result in zip(todo, results, strict=True):
                 if isinstance(result, Outcome):
-                    outcomes[key] = result
+                    outcomes[key] = host.half_done(result) if key in earlier else result
         return [
             result for (key, _), result in zip(todo, results, strict=True) if result is not None and key not in outcomes
         ]
@@ -210,7 +222,7 @@ class Page(Step[Params], Generic[Record, Params]):
             return NOBODY
         if NOBODY not in known:  # A vendor's JSON spells a UUID or a number as text.
             known.update({NOBODY: NOBODY} | {spell(own): own for own in self._keys} | known)
-        return known.get(spell(key), NOBODY)
+        return known.get(spell(key), known.get(spell(with_times(key)), NOBODY))
 
     def _add(self, write: Write) -> None:
         """The calls of `each` interleave anyway, so a write may join an earlier one if its record's order is kept."""

@@ -5,8 +5,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from orchestrator.errors import InvalidInput
 from orchestrator.jobs import exact
-from orchestrator.jobs.outcomes import Outcome
+from orchestrator.jobs.outcomes import NOT_REACHED, Outcome
 from orchestrator.jobs.page import Page
 from orchestrator.jobs.staging import Write
 
@@ -25,6 +26,10 @@ class Result:
         outcome = self.outcomes.get(owner)
         return outcome.kind == "skip" if outcome else self.error is None or owner in self.kept
 
+    def is_void(self, keys: list[Any]) -> bool:
+        """Whether every record comes back as if it had not been reached."""
+        return not self.kept and all(self.outcomes.get(key, self.error) is NOT_REACHED for key in keys)
+
     def without(self, owner: Any, outcome: Outcome) -> "Result":
         """With one more record failed."""
         return _pruned(replace(self, outcomes=self.outcomes | {owner: outcome}))
@@ -32,6 +37,8 @@ class Result:
 
 def result_of(page: Page, invalid: dict[Any, Outcome]) -> Result:
     """For a handler that returned."""
+    if page._unawaited:
+        raise InvalidInput("page.each(...) was not awaited. Write `await page.each(...)` in an `async def` handler.")
     outcomes = page._outcomes
     if outcomes and all(key in outcomes and outcomes[key].kind not in ("skip", "terminal") for key in page._keys):
         return Result([], invalid | outcomes)  # Every record comes back, so the call counts for nothing.
@@ -47,11 +54,10 @@ def salvage(
     outcomes = {key: outcome for key, outcome in page._outcomes.items() if key in called}
     if page._staged_outside_each:
         return Result([], invalid | {key: mark for key, mark in outcomes.items() if mark.kind != "skip"}, error)
-    with_rows = {owner for write in page._writes for owner in write.owners}
     kept = frozenset(
         key
         for key, returned in called.items()
-        if key not in outcomes and (at_most_once or (returned is None and (interrupted or key in with_rows)))
+        if key not in outcomes and (at_most_once or (returned is None and interrupted))
     )
     return _pruned(Result(page._writes, invalid | outcomes, error, kept))
 
@@ -69,15 +75,15 @@ def validated(
     if adapter is None:
         return records, keys, {}
     try:
-        return adapter.validate_python(records, from_attributes=True), keys, {}
+        return adapter.validate_python(records, by_name=True), keys, {}
     except ValidationError as error:
         refused = {problem["loc"][0] for problem in error.errors(include_url=False, include_input=False)}
     invalid = {}
     for position in refused:
         assert isinstance(position, int)
         try:
-            adapter.validate_python([records[position]], from_attributes=True)
+            adapter.validate_python([records[position]], by_name=True)
         except ValidationError as error:
             invalid[keys[position]] = Outcome("terminal", Outcome.of(error).message.replace(" 0.", " "))
     valid = [record for key, record in zip(keys, records, strict=True) if key not in invalid]
-    return adapter.validate_python(valid, from_attributes=True), [key for key in keys if key not in invalid], invalid
+    return adapter.validate_python(valid, by_name=True), [key for key in keys if key not in invalid], invalid

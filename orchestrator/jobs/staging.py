@@ -1,5 +1,7 @@
 """Writes that wait for a commit. Pages, finish steps and subscribers all stage them this way."""
 
+import functools
+import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -8,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from orchestrator.durations import Duration, to_seconds
 from orchestrator.errors import InvalidInput
 from orchestrator.jobs.params import encode_params
-from orchestrator.jobs.sources import Columns, column_names
+from orchestrator.jobs.sources import PARAMETER, Columns, column_names
 
 if TYPE_CHECKING:
     from orchestrator.jobs.job import Job
@@ -106,13 +108,15 @@ class Staging:
 
     def execute(self, sql: str, *args: Any) -> None:
         """One statement, with `$1`, `$2`… bound to `args`."""
+        if _ends_transaction(sql):
+            raise InvalidInput("Staged SQL runs in the page's own transaction. Take out its BEGIN and COMMIT.")
         self._stage(Write("execute", sql, [args]), None)
 
     def write(
         self, fn: Callable[[Any, list[Any]], Awaitable[object]], rows: Iterable[Any], *, owner: Columns | None = None
     ) -> None:
         """Calls `fn(connection, rows)` with an asyncpg connection. It may be called again with fewer rows."""
-        self._stage(Write("write", fn, list(rows)), owner)
+        self._stage(Write("write", fn, _listed(rows)), owner)
 
     def start(
         self,
@@ -144,11 +148,19 @@ class Staging:
         return [NOBODY] * len(write.rows)
 
 
+@functools.lru_cache(maxsize=256)
+def _ends_transaction(sql: str) -> bool:
+    return bool(re.search(r"(^|;)\s*(COMMIT|ROLLBACK(?!\s+TO))\b", PARAMETER.sub(" ", sql), re.IGNORECASE))
+
+
+def _listed(rows: Iterable[Any]) -> list[Any]:
+    """One row may stand for a list of one."""
+    return [rows] if isinstance(rows, Mapping) or hasattr(rows, "model_dump") else list(rows)
+
+
 def _mappings(rows: Iterable[Any]) -> list[dict[str, Any]]:
     """Copies, so that a dict that the handler reuses does not change what it staged."""
-    if isinstance(rows, Mapping) or hasattr(rows, "model_dump"):
-        rows = [rows]
-    return [row.copy() if type(row) is dict else _mapping(row) for row in rows]
+    return [row.copy() if type(row) is dict else _mapping(row) for row in _listed(rows)]
 
 
 def _mapping(row: Any) -> dict[str, Any]:

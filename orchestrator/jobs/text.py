@@ -27,11 +27,16 @@ _TOKEN = re.compile(
 )
 
 
+# PostgreSQL quotes the whole of a refused row, and pydantic its input.
+_ROW_VALUES = re.compile(r"(Failing row contains (?=\()|\binput_value=)(?:.*?(?=, input_type=)|.*)", re.DOTALL)
+
+
 def clean(text: str, limit: int = 2000) -> str:
     """At most `limit` characters. The cost depends on the limit, not on the length of the text."""
     head = text[: limit + _LOOKAHEAD]
     cut = len(head) < len(text)
     head = _UNPRINTABLE.sub("\ufffd", head.replace("\r\n", "\n"))
+    head = _ROW_VALUES.sub(rf"\1{_MASK}", head)
     if "://" in head:
         head = _USERINFO.sub(f"://{_MASK}@", head)
         if cut:  # The @ may lie beyond what was read.

@@ -147,15 +147,22 @@ class Database(Queries):
             await self._pool.release(connection)
 
     @contextlib.asynccontextmanager
-    async def transaction(self, *, may_idle: bool = False) -> AsyncIterator[Queries]:
+    async def transaction(self, *, may_idle: bool = False, may_nest: bool = False) -> AsyncIterator[Queries]:
         """The server ends it after a silence, so that a frozen process or a dead connection keeps no locks.
 
         That is a lease, or as long as a statement may take if it `may_idle`, which is for authors' writes.
+        `may_nest` costs a round trip, and lets an author open `connection.transaction()` inside.
         """
         seconds = min(max(self.settings.lease, self.settings.database_timeout if may_idle else 2), 86400)
+        limits = f"SET LOCAL idle_in_transaction_session_timeout = {seconds * 1000:.0f}{'' if may_idle else _BY_INDEX}"
         async with self.acquire() as connection:
-            begin = f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = {seconds * 1000:.0f}"
-            await connection.execute(begin if may_idle else begin + _BY_INDEX)
+            if may_nest:
+                async with connection.transaction():
+                    await connection.execute(limits)
+                    yield Queries(connection, self.namespace)
+                    await connection.execute("SELECT")  # Fails if an error was swallowed.
+                return
+            await connection.execute(f"BEGIN; {limits}")
             try:
                 yield Queries(connection, self.namespace)
             except Exception as error:

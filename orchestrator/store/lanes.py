@@ -48,7 +48,7 @@ async def commit_pages(queries: Queries, checkpoints: Sequence[tuple[Any, ...]])
         halted = (await queries.fetch("SELECT ns.commit_pages($1, $2)", numbered, sizes))[0][0]
     except asyncpg.PostgresError as error:
         if error.sqlstate == "OF001":
-            raise Fenced({int(token) for token in str(error.detail).strip("{}").split(",")}) from None  # type: ignore[attr-defined]
+            raise Fenced({int(token) for token in str(error.detail).strip("{}").split(",")}) from None
         raise
     return set(map(str, halted)) if halted else ()
 

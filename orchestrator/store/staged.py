@@ -14,6 +14,8 @@ from orchestrator.store.table_writes import BadRow, write_rows
 
 T = TypeVar("T")
 
+_COMMITTED = Outcome("terminal", "A staged write ended the page's transaction. Take out its BEGIN and COMMIT")
+
 
 class WritesRefused(Exception):
     """The database will not take a write, and no single record is to blame."""
@@ -38,61 +40,100 @@ class StagedWrites:
     async def commit(self, then: Callable[[Queries], Awaitable[T]]) -> T:
         """`then` runs last in the same transaction. It may be called again after a rollback.
 
-        The first try takes no savepoints. The second halves what is refused. The third also checks deferred
-        constraints at once, since a refusal at COMMIT names no statement.
+        The first try takes no savepoints. The second halves each write that is refused. If COMMIT itself is then
+        refused, a deferred constraint is at fault, and the third begins by finding the records that break it.
         """
-        level = 0
+        level, may_nest = 0, any(write.kind == "write" for write in self._writes)
         while True:
             try:
-                async with self._database.transaction(may_idle=True) as queries:
-                    await self._apply_all(queries, level)
+                async with self._database.transaction(may_idle=True, may_nest=may_nest) as queries:
+                    if level:
+                        await queries.connection.execute("SAVEPOINT good")
+                    if level == 2:
+                        owners = dict.fromkeys(owner for write in self._writes for owner in write.owners)
+                        suspects = [owner for owner in owners if owner is not NOBODY and owner not in self.refused]
+                        await self._halve_records(queries, {NOBODY}, suspects)
+                    await self._apply_all(queries, careful=level > 0)
                     return await then(queries)
             except _StartOver:
                 pass
             except Exception as error:
                 if (outcome := _refusal(error)) is None:
                     raise
-                if not _may_be_a_row(error):
-                    self._shapes.clear()
+                self._shapes.clear()  # The table may have been altered.
                 if level == 2 or (level == 1 and not _may_be_a_row(error)):
-                    self._shapes.clear()
                     raise WritesRefused(outcome) from error
                 level += 1
 
-    async def _apply_all(self, queries: Queries, level: int) -> None:
-        if level:
-            await queries.connection.execute(
-                ("SET CONSTRAINTS ALL IMMEDIATE; " if level == 2 else "") + "SAVEPOINT good"
-            )
+    async def _apply_all(self, queries: Queries, *, careful: bool) -> None:
         for number, staged in enumerate(self._writes):
             write = staged.only(lambda owner: owner not in self.refused) if self.refused else staged
             known = len(self.refused)
             if write.rows:
-                await (self._halve(queries, write) if level else self._apply(queries, write))
+                await (self._apply_carefully(queries, write) if careful else self._apply(queries, write))
+                if not queries.connection.is_in_transaction():
+                    raise WritesRefused(_COMMITTED)
             if len(self.refused) > known:
                 new = set(list(self.refused)[known:])
                 if any(not new.isdisjoint(earlier.owners) for earlier in self._writes[:number]):
                     raise _StartOver
 
-    async def _halve(self, queries: Queries, write: Write, known_bad: bool = False) -> bool:
+    async def _apply_carefully(self, queries: Queries, write: Write) -> None:
+        """A row may refer to one in a later half, so those that a foreign key refused get another turn."""
+        while True:
+            count, failed = len(set(write.owners)), dict[Any, Outcome]()
+            await self._halve(queries, write, failed)
+            orphans = {o: why for o, why in failed.items() if isinstance(why.error, asyncpg.ForeignKeyViolationError)}
+            is_stuck = len(failed) == count
+            for owner, outcome in failed.items():
+                if is_stuck or owner not in orphans:
+                    self._refuse(owner, outcome)
+            if is_stuck or not orphans:
+                return
+            write = write.only(orphans.__contains__)
+
+    async def _halve(self, queries: Queries, write: Write, failed: dict[Any, Outcome], known_bad: bool = False) -> bool:
         """Says whether all of it went in."""
         owners = list(dict.fromkeys(write.owners))
         if not known_bad or len(owners) == 1:
-            try:
-                await self._apply(queries, write)
-                await queries.connection.execute("RELEASE good; SAVEPOINT good")
+            outcome = await self._refusal_of(queries, self._apply(queries, write), "RELEASE good; SAVEPOINT good")
+            if outcome is None:
                 return True
-            except Exception as error:
-                if (outcome := _refusal(error)) is None or not _may_be_a_row(error):
-                    raise
-                await queries.connection.execute("ROLLBACK TO good")
-                if len(owners) == 1:
-                    self._refuse(owners[0], outcome)
-                    return False
+            if len(owners) == 1:
+                failed[owners[0]] = outcome
+                return False
         first = set(owners[: len(owners) // 2])
-        first_passed = await self._halve(queries, write.only(first.__contains__))
-        await self._halve(queries, write.only(lambda owner: owner not in first), known_bad=first_passed)
+        first_passed = await self._halve(queries, write.only(first.__contains__), failed)
+        await self._halve(queries, write.only(lambda owner: owner not in first), failed, known_bad=first_passed)
         return False
+
+    async def _halve_records(self, queries: Queries, good: set[Any], suspects: list[Any]) -> None:
+        """Tries all the writes of some records, on top of those found good, and undoes them."""
+
+        async def rehearse() -> None:
+            for write in self._writes:
+                if (kept := write.only(good.union(suspects).__contains__)).rows:
+                    await self._apply(queries, kept)
+
+        outcome = await self._refusal_of(queries, rehearse(), "SET CONSTRAINTS ALL IMMEDIATE; ROLLBACK TO good")
+        if outcome is None:
+            good.update(suspects)
+        elif len(suspects) <= 1:
+            self._refuse(suspects[0] if suspects else NOBODY, outcome)
+        else:
+            await self._halve_records(queries, good, suspects[: len(suspects) // 2])
+            await self._halve_records(queries, good, suspects[len(suspects) // 2 :])
+
+    async def _refusal_of(self, queries: Queries, attempt: Awaitable[None], then: str) -> Outcome | None:
+        try:
+            await attempt
+            await queries.connection.execute(then)
+        except Exception as error:
+            if (outcome := _refusal(error)) is None or not _may_be_a_row(error):
+                raise
+            await queries.connection.execute("ROLLBACK TO good")
+            return outcome
+        return None
 
     async def _apply(self, queries: Queries, write: Write) -> None:
         connection = queries.connection
@@ -106,7 +147,12 @@ class StagedWrites:
                 ) in write.rows:  # Without arguments it may be several statements, which cannot be prepared.
                     await connection.execute(write.target, *arguments)
         elif write.kind == "write":
-            await write.target(connection, list(write.rows))
+            try:
+                await write.target(connection, list(write.rows))
+            except OSError as error:
+                if connection.is_closed() or isinstance(error, TimeoutError):
+                    raise
+                raise WritesRefused(Outcome.of(error)) from error  # The function's own, and no outage of PostgreSQL.
         elif unmatched := await write_rows(connection, await self._shapes.get(connection, write.target), write):
             for position in unmatched:
                 key = ", ".join(f"{name} = {write.rows[position][name]!r:.80}" for name in write.key)

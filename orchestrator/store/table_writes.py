@@ -1,7 +1,9 @@
 """Staged updates, inserts and upserts, as one statement for all their rows."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from operator import itemgetter
 from typing import Any
 
@@ -94,10 +96,12 @@ def _sendable(name: str, column: Column, values: list[Any]) -> tuple[list[Any], 
     kinds = set(map(type, values)) - {type(None)}
     if column.category != "A" and any(hasattr(kind, "__len__") and not issubclass(kind, _SCALARS) for kind in kinds):
         raise BadRow(f"The value for {name} is a collection, but the column is {column.sql_type}.")
+    if float in kinds and column.type_name == "numeric":  # asyncpg would send 19.99 as 19.98999999999999843…
+        values = [Decimal(repr(value)) if type(value) is float else value for value in values]
     if (
-        float in kinds
+        not kinds.isdisjoint((float, Decimal))
         and column.type_name in ("int2", "int4", "int8")
-        and any(value % 1 for value in values if type(value) is float)
+        and any(math.modf(value)[0] for value in values if type(value) in (float, Decimal))
     ):
         raise BadRow(f"The value for {name} has a fraction, but the column is {column.sql_type}.")
     return values, kinds == {str}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import asyncpg
 import orjson
 
 from orchestrator.errors import InvalidInput, UnknownJob
@@ -23,6 +24,10 @@ from orchestrator.worker.position import Ledger, Settlement
 
 if TYPE_CHECKING:
     from orchestrator.worker.hold import Hold
+
+
+# These look like an outage, but in an author's statement they do not pass. Nor does writing to a replica.
+_LASTING = (asyncpg.ConfigurationLimitExceededError, asyncpg.OutOfMemoryError)
 
 
 @dataclass(slots=True)
@@ -131,6 +136,10 @@ class Commit:
         except Exception as error:
             too_slow = isinstance(error, TimeoutError) or getattr(error, "sqlstate", None) == "57014"
             blameless = is_transient(error) and (not too_slow or self._worker.lease.troubled_since(began))
+            if isinstance(error, _LASTING) or (
+                station.foreign and isinstance(error, asyncpg.ReadOnlySQLTransactionError)
+            ):
+                blameless = False
             if blameless or (reached_ours and not limit.expired()):
                 raise
             raise WritesRefused(Outcome.of(error)) from error

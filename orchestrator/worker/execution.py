@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from orchestrator.durations import in_words
+from orchestrator.errors import InvalidInput
 from orchestrator.jobs.classify import Verdict, classify
 from orchestrator.jobs.errors import RetryableError, Snooze
 from orchestrator.jobs.outcomes import NOT_REACHED, Outcome
@@ -46,6 +47,8 @@ class Execution:
         self.suspects_records = False
         """The page's other records succeeded, so a 500 is these records' doing and not an outage."""
         self.interruption: Outcome | None = None
+        self.excused: Outcome | None = None
+        """A timeout that spends no attempt because `each` finished some calls, provided that they are kept."""
         self._task: asyncio.Task[Any] | None = None
         self._callers: list[asyncio.Task[None]] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -56,7 +59,7 @@ class Execution:
         """None if the work returned."""
         self._task = task = asyncio.current_task()
         assert task is not None
-        self.interruption, self.handler_began, self._advanced = None, False, False
+        self.interruption, self.excused, self.handler_began, self._advanced = None, None, False, False
         try:
             await work()
             self._release(succeeded=self.handler_began)
@@ -103,6 +106,7 @@ class Execution:
         if self._callers is not None and self.interruption is None:
             # A page that is getting through its records, or only waits for permits, is not failing.
             self.interruption = NOT_REACHED if self._advanced or not self._in_flight else outcome
+            self.excused = outcome if self._advanced and outcome.kind == "retry" else None
             for caller in self._callers:
                 caller.cancel()
             expected = self.interruption
@@ -140,6 +144,9 @@ class Execution:
 
     def each_ended(self) -> None:
         self._callers = None
+
+    def half_done(self, outcome: Outcome) -> Outcome:
+        return self._unless_unsafe(outcome, "terminal", True)
 
     async def call(self, fn: Callable[[Any], Awaitable[T]], record: Any) -> T | Outcome:
         gate = self._gate
@@ -185,7 +192,12 @@ class Execution:
     async def _judge(self, error: BaseException, has_permit: bool, unsafe: Any) -> Outcome:
         if self._job.classify is not None and isinstance(error, Exception):
             try:
-                error = self._job.classify(error) or error
+                judged: object = self._job.classify(error) or error
+                if not isinstance(judged, Exception):
+                    raise InvalidInput(
+                        f"classify must return an error, such as TerminalError('why'), not {judged!r:.80}."
+                    )
+                error = judged
             except Exception as broken:
                 error = broken
         verdict = classify(error)

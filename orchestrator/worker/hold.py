@@ -142,15 +142,21 @@ class Hold:
         if error is None and self._result is None:
             if self._planned is not None:
                 return await self._commit(Result(), self._settle_plan)
+            try:
+                pinned = pin(self.position, self._chunk or Chunk([], [], None, True, self.position.memo))
+            except InvalidInput as unstorable:
+                self._chunk = None
+                return await self._commit(Result(error=Outcome.of(unstorable)), self._settle)
             self._pinned = True
-            held = await self._pin(pin(self.position, self._chunk or Chunk([], [], None, True, self.position.memo)))
+            held = await self._pin(pinned)
             if self._chunk is not None:
                 self._chunk.skipped = 0  # The pin counted them.
             return held
         self._pinned, self._doom = False, None
-        held = await self._commit(
-            self._result if error is None and self._result else self._salvage(error), self._settle, began
-        )
+        result = self._result if error is None and self._result else self._salvage(error)
+        if execution.excused and self._page is not None and result.is_void(self._page._keys):
+            result = Result(outcomes=self._invalid, error=execution.excused)
+        held = await self._commit(result, self._settle, began)
         self.worker.end_solitude(self)
         return held
 

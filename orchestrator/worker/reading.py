@@ -4,6 +4,7 @@ A lane's plan is JSON. Over a stored list it has `list`, `start` and `stop`. Ove
 which are exact JSON. For `Fetch` it has the `watermark` that the run began with. Any may have a `limit`.
 """
 
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -99,7 +100,8 @@ class Reader:
                 keys = list(map(itemgetter(*key), records))
             else:
                 keys = [key_of(record, key) for record in records]
-            hash(tuple(keys))
+            if None in set(keys):
+                raise KeyError
         except (KeyError, AttributeError, TypeError):
             raise InvalidInput(
                 f"A record has no usable {', '.join(key)}. Name its identifying field with `key=`."
@@ -132,7 +134,7 @@ class Reader:
     def _of_batch(self, batch: Batch, at: Position, left: int | None) -> Chunk:
         if not isinstance(batch, Batch):
             raise InvalidInput(f"A Fetch function must return Batch(records, next_cursor), not {type(batch).__name__}.")
-        records, memo = list(batch.records)[:left], dict(at.memo)
+        records, memo = list(map(_as_stored, batch.records))[:left], dict(at.memo)
         if batch.watermark is not None:
             memo["watermark"] = exact.encode(batch.watermark)
         if batch.next_cursor is None and len(records) == len(batch.records):
@@ -143,6 +145,19 @@ class Reader:
         except Exception:  # Instances of a local class, say.
             pickled = pickle.dumps(exact.decode(exact.encode(records)))
         return Chunk(records, self._keys(records), cursor, batch.next_cursor is None, memo, pickled=pickled)
+
+
+def _as_stored(record: Any) -> Any:
+    """A record with fields comes back from a retry as a dict, so the first attempt gets one too."""
+    if type(record) is dict:
+        return record
+    if hasattr(record, "model_dump"):
+        return record.model_dump(round_trip=True)
+    if hasattr(record, "_asdict"):
+        return record._asdict()
+    if dataclasses.is_dataclass(record) and not isinstance(record, type):
+        return dataclasses.asdict(record)
+    return dict(record) if hasattr(record, "keys") else record
 
 
 def _new_cursor(value: Any, page: int, memo: dict[str, Any]) -> str:

@@ -116,6 +116,8 @@ class _PageSettler:
                 self._place(
                     _items(self._chunk, [position for position, _ in unsettled[kind]]), unsettled[kind], gravest
                 )
+        if (error := self._result.error) and error.kind != "snooze" and not unsettled:
+            self._ledger.trouble = error  # Every record was done with before it, but somebody should hear of it.
         return self._conclude()
 
     def _count(self) -> dict[str, list[tuple[int, Outcome]]]:

@@ -235,3 +235,38 @@ async def test_the_ledger_adds_up_whatever_mix_of_trouble(settings, seed):
         assert sorted(int(error.key) for error in await e.client.errors(run)) == bad
         assert await e.sql("SELECT id FROM done ORDER BY id") == [(id,) for id in range(size) if id not in bad]
         assert sorted({event["sequence"] for event in await e.statuses(run)}) == list(range(1, run.sequence + 1))
+
+
+@pytest.mark.parametrize("at_most_once", [False, True])
+async def test_two_eaches_that_never_fit_the_timeout_end(settings, at_most_once):
+    app, sent = App(), Counter()
+
+    @app.job(source=Ids(), timeout=0.3, retry=Retry(attempts=2, delay=0), at_most_once=at_most_once)
+    async def twice(page: Page):
+        async def send(id):
+            sent[id] += 1
+            if id == 2:
+                await asyncio.Event().wait()
+
+        await page.each(send)
+        await page.each(send)
+
+    async with engine(settings, app) as e:
+        assert (await e.run(twice, ids=[1, 2])).failed == 2
+        assert sent[1] == (1 if at_most_once else 2)
+
+
+async def test_an_error_after_each_and_a_broken_classifier_fail_the_page(settings):
+    app = App()
+
+    async def handler(page: Page):
+        await page.each(lambda id: page.insert("done", {"id": id}))
+        raise KeyError("industry")
+
+    plain = app.job(source=Ids(), retry=QUICK, name="plain")(handler)
+    broken = app.job(source=Ids(), classify=lambda error: TerminalError, name="broken")(handler)
+    async with engine(settings, app) as e:
+        await e.sql(DONE)
+        assert "KeyError" in (await e.run(plain, ids=[1])).message
+        assert "classify must return an error" in (await e.run(broken, ids=[1])).message
+        assert await e.sql("TABLE done") == []

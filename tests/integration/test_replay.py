@@ -109,3 +109,21 @@ async def test_a_failed_finish_and_a_failed_single_page_are_replayed(settings):
             replay = await e.client.wait((await e.client.replay_dead_letter(letter.id)).replay_id)
             assert replay.phase == "Completed"
         assert calls == ["page", (2, [{"n": 2}]), "single"]
+
+
+async def test_a_record_that_stays_bad_does_not_keep_a_replay_from_finishing(settings):
+    app, finishes = App(), []
+
+    @app.job(source=Ids())
+    async def work(page: Page):
+        page.fail(1, "bad for good")
+
+    @work.finish
+    async def finish(step):
+        finishes.append((step.success, step.failed))
+        if len(finishes) == 1:
+            raise TerminalError("no")
+
+    async with engine(settings, app) as e:
+        replay = await e.client.wait(await e.client.replay(await e.run(work, ids=[1, 2])))
+        assert (replay.phase, finishes) == ("Completed", [(1, 1), (1, 1)])

@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import pytest
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, Field, SecretStr
 
 from orchestrator import App, Batch, Fetch, Ids, InvalidInput, Page, RetryableError, Table
 from tests.engine import QUICK, engine
@@ -261,3 +261,36 @@ async def test_a_table_that_appears_later_gets_its_key_type_registered(settings)
             return (await e.client.jobs())[0].definition["key_types"] == ["uuid"]
 
         await until(registered)
+
+
+async def test_a_fetched_model_is_the_same_on_a_retry(settings):
+    class Contact(BaseModel):
+        id: int = Field(alias="Id")
+
+    app, seen = App(), []
+
+    @app.job(source=Fetch(lambda request: Batch([Contact(Id=7)])), retry=QUICK)
+    async def sync(page: Page[Contact]):
+        seen.append((page.records, page.key_for(page.records[0])))
+        if page.attempt == 1:
+            raise RetryableError("later")
+
+    async with engine(settings, app) as e:
+        assert (await e.run(sync)).success == 1
+        assert seen[0] == seen[1] == ([Contact(Id=7)], seen[0][1])
+
+
+async def test_a_decimal_parameter_and_a_time_key_in_a_vendors_spelling(settings):
+    app = App()
+
+    @app.job(source=Table("price", key="at", where="amount >= :least"))
+    async def copy(page: Page):
+        page.insert("copied", [{"at": row["at"].isoformat().replace("+00:00", "Z")} for row in page.records])
+        page.fail(page.records[0], "no")
+
+    async with engine(settings, app) as e:
+        await e.sql("""
+            CREATE TABLE price (at timestamptz PRIMARY KEY, amount numeric); CREATE TABLE copied (at timestamptz);
+            INSERT INTO price VALUES ('2027-01-01', 0.10), ('2027-01-02', 0.10), ('2027-01-03', 0.09)""")
+        run = await e.run(copy, {"least": 0.1})
+        assert (run.success, run.failed, await e.sql("SELECT count(*) FROM copied")) == (1, 1, [(1,)])

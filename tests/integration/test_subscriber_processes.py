@@ -56,3 +56,33 @@ async def test_replicas_share_the_load_and_a_kill_loses_and_repeats_nothing(kafk
 async def test_with_nothing_to_run_it_says_so(kafka_settings, tmp_path):
     with Processes(kafka_settings, tmp_path) as processes:
         assert "There is nothing to run" in (await processes.run("subscriber", code=1)).stderr
+
+
+THREADS = """
+import os, sys, threading
+from orchestrator import App, Retry
+
+app = App()
+
+@app.subscriber(retry=Retry(attempts=1), timeout="1h")
+def notify(status):
+    print("called for", status.job)
+    if status.job == "exit":
+        sys.exit(3)
+    if os.environ.get("HANG"):
+        threading.Event().wait()
+"""
+
+
+async def test_a_thread_can_neither_end_the_process_nor_keep_it_past_the_grace(kafka_settings, tmp_path):
+    (tmp_path / "jobs.py").write_text(THREADS)
+    settings, run = replace(kafka_settings, shutdown_grace=0.1), new_run()
+    async with stage(settings) as s:
+        with Processes(settings, tmp_path) as processes:
+            hung = processes.start("subscriber", "jobs:app", env={"HANG": "1"})
+            await hung.logged("notify is running")
+            await s.publish(status(run, 1, job="exit"), status(run, 2, job="hang"))
+            await hung.logged("called for hang")
+            assert await hung.stop() == 0
+            await processes.start("subscriber", "jobs:app").logged("called for hang")
+        assert await s.rows("SELECT job, reason FROM ns.dead_letters") == [("exit", "SystemExit: 3")]

@@ -8,9 +8,10 @@ from collections import defaultdict
 from dataclasses import replace
 
 import pytest
+from aiokafka.admin import AIOKafkaAdminClient
 
 from orchestrator import App, Client, Conflict, Retry, RetryableError, Snooze, TerminalError
-from orchestrator.bus.base import STATUS
+from orchestrator.bus.base import STATUS, BusUnavailable
 from orchestrator.services import open_runtime, serving
 from orchestrator.store.database import Database
 from orchestrator.subscribers import feed, service
@@ -212,6 +213,54 @@ async def test_a_new_subscriber_starts_at_its_first_registration_unless_it_asks_
         async with s.subscribing(app):
             await until(lambda: new and 2 in everything, PATIENCE)
     assert (new, everything) == ([2], [1, 2])
+
+
+@pytest.mark.parametrize("has_committed", [True, False])
+async def test_the_starting_point_hides_nothing_in_a_topic_that_is_made_again(kafka_settings, has_committed):
+    app, handled, old, new = App(), [], new_run(), new_run()
+    app.subscriber(name="notify")(lambda status: handled.append(status.id))
+
+    async with stage(replace(kafka_settings, kafka_partitions=1)) as s:
+
+        async def gone():
+            try:
+                await s.bus.check([STATUS])
+            except BusUnavailable:
+                return True
+
+        await s.publish(*story(old, 3))
+        async with s.subscribing(app):
+            if has_committed:
+                await s.publish(status(old, 4))
+                await until(lambda: handled, PATIENCE)
+        async with AIOKafkaAdminClient(bootstrap_servers=s.settings.kafka_servers) as admin:
+            await admin.delete_topics([f"{s.settings.namespace}.{STATUS}"])
+        await until(gone, PATIENCE)
+        async with stage(s.settings) as again:
+            await again.publish(*story(new, 6))
+        handled.clear()
+        async with s.subscribing(app):
+            await until(lambda: f"{new}:6" in handled, PATIENCE)
+    assert handled == [event.id for event in story(new, 6)]
+
+
+async def test_a_thread_that_hangs_is_dead_lettered_and_keeps_its_slot(settings):
+    app, calls, release, run = App(), [], threading.Event(), new_run()
+
+    @app.subscriber(timeout="500ms", concurrency=1)
+    def notify(status):
+        calls.append((status.sequence, release.is_set()))
+        release.wait()
+
+    async with stage(settings) as s, s.subscribing(app):
+        try:
+            await s.publish(*story(run, 2))
+            await s.until_count("ns.journal_offsets WHERE next_offset = 1", 1)
+            assert await s.count("ns.dead_letters WHERE reason LIKE '%thread is still running%'") == 1
+        finally:
+            release.set()
+        await until(lambda: len(calls) == 2, PATIENCE)
+    assert calls == [(1, False), (2, True)]
 
 
 async def test_the_offset_stays_at_an_unfinished_event(any_bus):

@@ -2,6 +2,7 @@
 
 import contextlib
 from datetime import date
+from decimal import Decimal
 
 import pytest
 
@@ -122,3 +123,85 @@ async def test_a_write_that_swallows_its_error_commits_nothing(settings):
     run, errors, _ = await run_once(settings, handler, "SELECT 1")
     assert (run.phase, run.success) == ("Failed", 0)
     assert "swallowed" in errors["1"]
+
+
+async def run_with(settings, schema, handler, check, ids):
+    app = App()
+    job = app.job(source=Ids(), retry=QUICK, name="job")(handler)
+    async with engine(settings, app) as e:
+        await e.sql(schema)
+        run = await e.run(job, ids=ids)
+        return {error.key: error.message for error in await e.client.errors(run)}, await e.sql(check)
+
+
+async def test_lines_may_come_before_their_heads_under_a_deferred_key(settings):
+    async def handler(page: Page):
+        page.insert("line", [{"id": id} for id in page.records])
+        page.insert("head", [{"id": id} for id in page.records if id != 3])
+
+    schema = "CREATE TABLE head (id int PRIMARY KEY); CREATE TABLE line (id int REFERENCES head INITIALLY DEFERRED)"
+    errors, rows = await run_with(settings, schema, handler, "SELECT id FROM line ORDER BY id", range(6))
+    assert (list(errors), rows) == (["3"], [(0,), (1,), (2,), (4,), (5,)])
+
+
+async def test_halving_does_not_fail_a_row_for_one_that_comes_later(settings):
+    async def handler(page: Page):
+        page.insert("staff", [{"id": id, "boss": {2: 99, 6: None}.get(id, 6)} for id in page.records])
+
+    schema = "CREATE TABLE staff (id int PRIMARY KEY, boss int REFERENCES staff)"
+    errors, rows = await run_with(settings, schema, handler, "SELECT count(*) FROM staff", range(7))
+    assert (list(errors), rows) == (["2"], [(6,)])
+
+
+async def test_numbers_keep_their_value_and_a_refused_row_is_not_quoted(settings):
+    values = {1: {"price": 19.99}, 2: {"n": Decimal("2.9")}, 3: {"price": -1, "note": "sk_live_1"}}
+
+    async def handler(page: Page):
+        page.insert("item", [{"id": id} | values[id] for id in page.records])
+
+    schema = "CREATE TABLE item (id int, price numeric CHECK (price > 0), n int, note text)"
+    errors, rows = await run_with(settings, schema, handler, "SELECT price FROM item", values)
+    assert (rows, "has a fraction" in errors["2"], "sk_live" in errors["3"]) == ([(Decimal("19.99"),)], True, False)
+
+
+async def test_a_write_may_open_a_transaction_of_its_own(settings):
+    async def save(connection, rows):
+        async with connection.transaction():
+            await connection.executemany("INSERT INTO t VALUES ($1)", [(row["id"],) for row in rows])
+
+    async def handler(page: Page):
+        page.write(save, [{"id": id} for id in page.records])
+
+    errors, rows = await run_with(settings, "CREATE TABLE t (id int CHECK (id <> 2))", handler, "TABLE t", [1, 2])
+    assert (list(errors), rows) == (["2"], [(1,)])
+
+
+async def missing_file(connection, rows):
+    raise FileNotFoundError("rows.csv")
+
+
+@pytest.mark.parametrize(
+    ("stage", "message"),
+    [
+        (lambda page: page.execute("BEGIN; INSERT INTO t VALUES (1); commit;"), "Take out its BEGIN and COMMIT"),
+        (lambda page: page.write(missing_file, {"id": 1}), "rows.csv"),
+        (lambda page: page.each(print).close(), "was not awaited"),
+    ],
+)
+async def test_a_mistake_fails_the_page_and_writes_nothing(settings, stage, message):
+    errors, rows = await run_with(settings, "CREATE TABLE t (id int)", stage, "TABLE t", [1])
+    assert (message in errors["1"], rows) == (True, [])
+
+
+async def test_a_replay_sees_that_the_table_was_altered(settings):
+    app = App()
+
+    @app.job(source=Ids())
+    async def big(page: Page):
+        page.insert("t", [{"id": id} for id in page.records])
+
+    async with engine(settings, app) as e:
+        await e.sql("CREATE TABLE t (id int)")
+        run = await e.run(big, ids=[1, 2**40])
+        await e.sql("ALTER TABLE t ALTER id TYPE bigint")
+        assert (run.failed, (await e.client.wait(await e.client.replay(run))).success) == (1, 1)

@@ -147,7 +147,10 @@ BEGIN
     RETURN CASE
         WHEN fatal IS NOT NULL THEN (r.id, 'Failed', fatal)::ns.ending
         WHEN r.failed > max_failed THEN (r.id, 'Failed', 'More records failed than max_failed allows')::ns.ending
-        WHEN r.failed > 0 AND r.success = 0 THEN (r.id, 'Failed', concat('No record succeeded. ', r.last_error))::ns.ending
+        -- A replay that carries on an unfinished run counts that run's successes.
+        WHEN r.failed > 0 AND r.success = 0 AND NOT (r.may_finish AND EXISTS (
+            SELECT FROM ns.runs WHERE id = r.original_id AND success > 0
+        )) THEN (r.id, 'Failed', concat('No record succeeded. ', r.last_error))::ns.ending
         WHEN has_finish AND r.may_finish THEN (r.id, NULL, NULL)::ns.ending
         ELSE (r.id, 'Completed', 'Completed')::ns.ending
     END;
