@@ -98,6 +98,9 @@ class Bus(Protocol):
     async def end_offsets(self, topic: str) -> dict[Partition, int]:
         """Where each partition's next record will be. Raises `BusUnavailable` within a bounded time."""
 
+    async def offsets_since(self, topic: str, time_ms: int) -> dict[Partition, int]:
+        """The first record of that time or later, to check old offsets by. Empty if the bus never reuses offsets."""
+
     def consume(
         self,
         topics: Sequence[str],

@@ -142,9 +142,8 @@ class StagedWrites:
             if len(write.rows) > 1 and write.rows[0]:
                 await connection.executemany(write.target, write.rows)
             else:
-                for (
-                    arguments
-                ) in write.rows:  # Without arguments it may be several statements, which cannot be prepared.
+                # Without arguments it may be several statements, which cannot be prepared.
+                for arguments in write.rows:
                     await connection.execute(write.target, *arguments)
         elif write.kind == "write":
             try:

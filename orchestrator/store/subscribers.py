@@ -1,11 +1,14 @@
 """Subscribers' starting points, and the receipts that make their staged writes commit once."""
 
+from datetime import datetime
+
 from orchestrator.store.database import Queries
 
 
-async def starting_point(queries: Queries, name: str, bus: str) -> dict[int, int] | None:
-    offsets = await queries.fetchval("SELECT offsets FROM ns.subscribers WHERE name = $1 AND bus = $2", name, bus)
-    return None if offsets is None else {int(number): offset for number, offset in offsets.items()}
+async def starting_point(queries: Queries, name: str, bus: str) -> tuple[dict[int, int], datetime] | None:
+    sql = "SELECT offsets, registered_at FROM ns.subscribers WHERE name = $1 AND bus = $2"
+    row = await queries.fetchrow(sql, name, bus)
+    return None if row is None else ({int(number): offset for number, offset in row[0].items()}, row[1])
 
 
 async def register_subscriber(queries: Queries, name: str, bus: str, offsets: dict[int, int]) -> None:

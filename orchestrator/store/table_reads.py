@@ -98,9 +98,8 @@ class TableReads:
                 raise InvalidInput(f"The table's `where` uses :{name}, but the run has no such parameter.")
             args.append(params[name])
             places[name] = f"${len(args)}"
-            if (
-                isinstance(params[name], str | float) and name in self._parameter_types
-            ):  # JSON has no dates or decimals.
+            # JSON has no dates or decimals.
+            if isinstance(params[name], str | float) and name in self._parameter_types:
                 args[-1] = repr(params[name]).removesuffix(".0") if isinstance(params[name], float) else params[name]
                 places[name] = f"(${len(args)}::text::{self._parameter_types[name]})"
         conditions = [_bound(self._table, places)]

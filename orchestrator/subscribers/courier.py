@@ -12,7 +12,7 @@ from orchestrator_events import JobStatus
 
 from orchestrator.bus.base import Record
 from orchestrator.durations import in_words
-from orchestrator.jobs.calls import as_async
+from orchestrator.jobs.calls import ThreadCall
 from orchestrator.jobs.outcomes import Outcome
 from orchestrator.jobs.staging import Write
 from orchestrator.jobs.subscriber import Delivery, Subscriber
@@ -45,7 +45,7 @@ class Courier:
         self.subscriber = subscriber
         self.delivered = self.retried = self.dead_lettered = 0
         self._runtime, self._context = runtime, context
-        self._call = _asynchronous(subscriber.handler)
+        self._is_async = inspect.iscoroutinefunction(subscriber.handler)
         self._staged = StagedDeliveries(runtime.database, subscriber)
         self._slots = asyncio.Semaphore(subscriber.concurrency)
         self._resting, self._rested_at = asyncio.Lock(), 0.0
@@ -55,29 +55,44 @@ class Courier:
 
     async def attempt(self, status: JobStatus, attempt: int) -> Failure | None:
         subscriber = self.subscriber
-        delivery = None
+        delivery = thread = None
         if subscriber.takes_delivery:
             delivery = Delivery(subscriber.name, status, attempt, self._context, self._fetch)
-        async with self._slots:
+        arguments = (status,) if delivery is None else (status, delivery)
+        await self._slots.acquire()
+        try:
             if time.monotonic() - self._rested_at > _REST_EVERY:
                 await self._rest()
-            limit = asyncio.timeout(subscriber.timeout)
-            try:
-                async with limit:
-                    await (self._call(status) if delivery is None else self._call(status, delivery))
-                if delivery is not None and delivery._writes:
-                    await self._commit(status, delivery._writes)
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
-                if _is_being_cancelled():
-                    raise asyncio.CancelledError from error
-                if limit.expired():
-                    outcome = Outcome("retry", f"Timed out after {in_words(subscriber.timeout)}")
+            async with (limit := asyncio.timeout(subscriber.timeout)):
+                if self._is_async:
+                    await subscriber.handler(*arguments)
                 else:
-                    outcome = error.outcome if isinstance(error, WritesRefused) else Outcome.of(error)
+                    await (thread := ThreadCall(subscriber.handler, *arguments)).result()
+            if delivery is not None and delivery._writes:
+                await self._commit(status, delivery._writes)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if _is_being_cancelled():
+                raise asyncio.CancelledError from error
+            if limit.expired():
+                outcome = await self._timed_out(thread)
             else:
-                self.delivered += 1
-                return None
+                outcome = error.outcome if isinstance(error, WritesRefused) else Outcome.of(error)
+        else:
+            self.delivered += 1
+            return None
+        finally:
+            if thread is None or thread.ended.done():
+                self._slots.release()
+            else:
+                thread.ended.add_done_callback(lambda _: self._slots.release())
         return await self._judge(status, attempt, outcome)
+
+    async def _timed_out(self, thread: ThreadCall | None) -> Outcome:
+        """A thread gets as long again to return, since a retry must not run beside it."""
+        timeout = self.subscriber.timeout
+        if thread is not None and not (await asyncio.wait([thread.ended], timeout=timeout))[0]:
+            return Outcome("terminal", f"Timed out after {in_words(timeout)}, and its thread is still running")
+        return Outcome("retry", f"Timed out after {in_words(timeout)}")
 
     async def give_up(
         self, queries: Queries, status: JobStatus, event: str, failure: Failure, replay_of: str | None = None
@@ -156,13 +171,6 @@ class Courier:
     async def _fetch(self, sql: str, *args: Any) -> list[Any]:
         async with self._runtime.database.acquire() as connection:
             return await connection.fetch(sql, *args)
-
-
-def _asynchronous(handler: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
-    if inspect.iscoroutinefunction(handler):
-        return handler
-    in_thread = as_async(lambda arguments: handler(*arguments))
-    return lambda *arguments: in_thread(arguments)
 
 
 def _is_being_cancelled() -> bool:

@@ -99,7 +99,10 @@ async def _serve(runtime: Runtime, courier: Courier) -> None:
 async def _register(runtime: Runtime, subscriber: Subscriber) -> dict[Partition, int]:
     """Stored, since a group has no offset for a partition until it commits one, and may lose it while it is stopped."""
     database, name, bus = runtime.database, subscriber.name, "kafka" if runtime.settings.kafka_servers else "local"
-    while (offsets := await starting_point(database, name, bus)) is None:
+    while (stored := await starting_point(database, name, bus)) is None:
         ends = {} if subscriber.start == "beginning" else await runtime.bus.end_offsets(STATUS)
         await register_subscriber(database, name, bus, {partition.number: end for partition, end in ends.items()})
-    return {Partition(STATUS, number): offset for number, offset in offsets.items()}
+    offsets = {Partition(STATUS, number): offset for number, offset in stored[0].items()}
+    # In a topic that has been made again, later events lie before those offsets.
+    later = await runtime.bus.offsets_since(STATUS, int(stored[1].timestamp() * 1000) + 1) if offsets else {}
+    return {partition: min(offset, later.get(partition, offset)) for partition, offset in offsets.items()}

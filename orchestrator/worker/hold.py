@@ -46,9 +46,8 @@ class Hold:
         self.worker, self.station, self._job = worker, station, station.job
         self.run_id, self.lane = wanted.run_id, wanted.lane
         self.token, self.version, step, crashes, plan, cursor, memo, pending, self._page_state = row[:9]
-        self._params, page_size, self.depth, original_id, scheduled_for, self.traceparent, self._has_watermarks = row[
-            9:
-        ]
+        self._params, page_size, self.depth, original_id, scheduled_for, self.traceparent = row[9:15]
+        self._has_watermarks = row[15]
         self.identity: tuple[str, int, int] = (self.run_id, self.lane, self.token)
         self.position = Position(
             step, wanted.page, wanted.attempt, cursor, orjson.loads(memo) if memo else {},

@@ -123,10 +123,9 @@ class Worker:
             finally:
                 self.stopping = True
                 self.lease.end()
+                # A handler may swallow the cancellation, and nothing is left to commit with.
                 for hold in self.holds.values():
-                    hold.abandoned = (
-                        True  # Its handler may swallow the cancellation, and nothing is left to commit with.
-                    )
+                    hold.abandoned = True
                 for task in self._tasks:
                     task.cancel()
 

@@ -29,11 +29,11 @@ async def check(cluster: Cluster, topics: Sequence[str]) -> None:
             raise BusUnavailable(problem)
 
 
-async def end_offsets(cluster: Cluster, topic: str) -> dict[Partition, int]:
+async def offsets_at(cluster: Cluster, topic: str, which: int) -> dict[Partition, int]:
     async with _connected(cluster, [topic]) as client:
         if problem := cluster.missing(client, [topic]):
             raise BusUnavailable(problem)
-        return await list_offsets(cluster, client, cluster.partitions(client, [topic]), LATEST)
+        return await list_offsets(cluster, client, cluster.partitions(client, [topic]), which)
 
 
 async def create_topics(cluster: Cluster, topics: Sequence[str]) -> None:

@@ -33,7 +33,11 @@ class KafkaBus:
         await admin.check(self._cluster, topics)
 
     async def end_offsets(self, topic: str) -> dict[Partition, int]:
-        return await admin.end_offsets(self._cluster, topic)
+        return await admin.offsets_at(self._cluster, topic, admin.LATEST)
+
+    async def offsets_since(self, topic: str, time_ms: int) -> dict[Partition, int]:
+        found = await admin.offsets_at(self._cluster, topic, time_ms)
+        return {partition: offset for partition, offset in found.items() if offset >= 0}
 
     async def publish(self, topic: str, messages: Sequence[Message]) -> None:
         await self._publisher.publish(topic, messages)

@@ -49,6 +49,9 @@ class LocalBus:
         async with _journal_call():
             return {log.partition: await log.latest()}
 
+    async def offsets_since(self, topic: str, time_ms: int) -> dict[Partition, int]:
+        return {}
+
     async def publish(self, topic: str, messages: Sequence[Message]) -> None:
         if not messages:
             return

@@ -5,7 +5,7 @@ CREATE TABLE ns.subscribers (
     name text NOT NULL,
     bus text NOT NULL CHECK (bus IN ('kafka', 'local')),
     offsets json NOT NULL,  -- of the status topic, by partition number
-    registered_at timestamptz NOT NULL DEFAULT ns.clock(),
+    registered_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (name, bus)
 );
 
