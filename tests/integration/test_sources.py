@@ -188,7 +188,7 @@ async def test_a_repeated_cursor_fails_the_run(settings, cycle):
     app, seen = App(), []
 
     async def fetch(request):
-        return Batch([{"id": request.cursor}], ((request.cursor or 0) + 1) % cycle)
+        return Batch([{"id": request.cursor or 0}], ((request.cursor or 0) + 1) % cycle)
 
     @app.job(source=Fetch(fetch))
     async def sync(page: Page):

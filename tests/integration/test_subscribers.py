@@ -233,8 +233,10 @@ async def test_the_starting_point_hides_nothing_in_a_topic_that_is_made_again(ka
             if has_committed:
                 await s.publish(status(old, 4))
                 await until(lambda: handled, PATIENCE)
-        async with AIOKafkaAdminClient(bootstrap_servers=s.settings.kafka_servers) as admin:
-            await admin.delete_topics([f"{s.settings.namespace}.{STATUS}"])
+        admin = AIOKafkaAdminClient(bootstrap_servers=s.settings.kafka_servers)
+        await admin.start()
+        await admin.delete_topics([f"{s.settings.namespace}.{STATUS}"])
+        await admin.close()
         await until(gone, PATIENCE)
         async with stage(s.settings) as again:
             await again.publish(*story(new, 6))
