@@ -1,6 +1,7 @@
 """The checks behind `orchestrator doctor`. They change nothing, and each one that fails names its remedy."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -8,7 +9,7 @@ from typing import Literal
 
 import asyncpg
 
-from orchestrator.bus.base import FIXED_TOPICS, work_topic
+from orchestrator.bus.base import FIXED_TOPICS, BusUnavailable, work_topic
 from orchestrator.durations import in_words
 from orchestrator.errors import OrchestratorError, suggest
 from orchestrator.jobs.text import clean
@@ -99,11 +100,17 @@ async def _check_kafka(settings: Settings, queues: list[str]) -> list[Finding]:
     async with bus:
         if failure := await probe(bus.check, _KAFKA_TIMEOUT):
             return [Finding("kafka", "problem", failure)]
-        failure = await probe(lambda: bus.check(topics), _KAFKA_TIMEOUT)
-    return [
-        Finding("kafka", "ok", f"{settings.kafka_servers} answers."),
-        Finding("topics", "problem", failure) if failure else Finding("topics", "ok", f"All {len(topics)} exist."),
-    ]
+        findings = [Finding("kafka", "ok", f"{settings.kafka_servers} answers.")]
+
+        async def check_topics() -> None:
+            await bus.check(topics)
+            findings.append(Finding("topics", "ok", f"All {len(topics)} exist."))
+            with contextlib.suppress(BusUnavailable):  # Some hosted services do not describe their topics.
+                findings.extend(Finding("topics", "warning", hazard) for hazard in await bus.hazards(topics))
+
+        if failure := await probe(check_topics, _KAFKA_TIMEOUT):
+            findings.append(Finding("topics", "problem", failure))
+    return findings
 
 
 def _check_core(settings: Settings, vitals: Vitals) -> Iterator[Finding]:
@@ -118,7 +125,7 @@ def _check_core(settings: Settings, vitals: Vitals) -> Iterator[Finding]:
     if vitals.outbox_age > settings.kafka_send_timeout + _LATE:
         yield Finding("outbox", "problem", f"Events have been unsent for {in_words(vitals.outbox_age)}. {remedy}")
     else:
-        yield Finding("outbox", "ok", "Events are being sent.")
+        yield Finding("outbox", "ok", "No event is overdue.")
     if vitals.schedule_file_problem:
         yield Finding("schedules", "problem", f"Fix the schedule file. {vitals.schedule_file_problem}")
     if vitals.broken_schedules:

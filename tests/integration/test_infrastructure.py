@@ -2,7 +2,9 @@
 
 import asyncio
 import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import asyncpg
 import orjson
@@ -10,11 +12,12 @@ import pytest
 from confluent_kafka.admin import AclBinding, AdminClient, NewTopic
 
 from orchestrator import App, Ids, Page, RetryableError, Table
-from orchestrator.bus.base import COMMANDS, FIXED_TOPICS, STATUS, BusUnavailable
+from orchestrator.bus.base import COMMANDS, DEAD_LETTER, FIXED_TOPICS, HEARTBEAT, STATUS, BusUnavailable
 from orchestrator.bus.kafka import KafkaBus
 from orchestrator.core.retention import Sweep
 from orchestrator.monitoring.checkup import check_deployment
 from orchestrator.monitoring.readiness import probe
+from orchestrator.services import open_runtime
 from orchestrator.store import migrate as migrations
 from orchestrator.store.database import Database
 from tests.docs import blocks
@@ -31,6 +34,13 @@ CREATE TABLE account (id int PRIMARY KEY, region text, tier tier, tags text[], t
                       CHECK (touched >= 0));
 CREATE TABLE audit (id int PRIMARY KEY, detail jsonb);
 INSERT INTO account SELECT i, CASE i % 2 WHEN 0 THEN 'eu' ELSE 'us' END FROM generate_series(1, 200) i
+"""
+TOKEN_HOOK = """
+import base64, json, time
+
+def token():
+    parts = {"alg": "none"}, {"sub": "bearer", "iat": int(time.time()) - 5, "exp": int(time.time()) + 600}
+    return "".join(base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=") + "." for part in parts)
 """
 
 
@@ -89,48 +99,119 @@ def certificate(tmp_path_factory):
     return folder
 
 
-async def test_sasl_ssl_with_an_administrators_topics_and_only_the_documented_rights(settings, certificate):
+@pytest.fixture(scope="module")
+def guarded_kafka(certificate):
+    """SAFE takes SCRAM and unsigned tokens, and MUTUAL takes the client certificate."""
+    module = "org.apache.kafka.common.security"
     properties = {
         "ssl.keystore.type": "PEM",
         "ssl.keystore.location": str(certificate / "both"),
-        "sasl.enabled.mechanisms": "SCRAM-SHA-512",
-        "listener.name.safe.scram-sha-512.sasl.jaas.config": (
-            "org.apache.kafka.common.security.scram.ScramLoginModule required;"
+        "ssl.truststore.type": "PEM",
+        "ssl.truststore.location": str(certificate / "cert"),
+        "listener.name.mutual.ssl.client.auth": "required",
+        "sasl.enabled.mechanisms": "SCRAM-SHA-512,OAUTHBEARER",
+        "listener.name.safe.scram-sha-512.sasl.jaas.config": f"{module}.scram.ScramLoginModule required;",
+        "listener.name.safe.oauthbearer.sasl.jaas.config": (
+            f'{module}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker";'
         ),
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
-        "super.users": "User:ANONYMOUS",  # The administrator, on the plain listener.
+        # The administrator on the plain listener, the token's subject and the certificate's.
+        "super.users": "User:ANONYMOUS;User:bearer;User:CN=localhost",
     }
+    listeners = [Listener("SAFE", "SASL_SSL"), Listener("MUTUAL", "SSL")]
     scram = ["--add-scram", "SCRAM-SHA-512=[name=app,password=hunter2]"]
-    with LocalKafka(listeners=[Listener("SAFE", "SASL_SSL")], properties=properties, format_options=scram) as kafka:
-        settings = replace(
-            settings,
-            kafka_servers=kafka.servers_for("SAFE"),
-            kafka_security_protocol="SASL_SSL",
-            kafka_ca_file=str(certificate / "cert"),
-            kafka_sasl_mechanism="SCRAM-SHA-512",
-            kafka_username="app",
-            kafka_password="hunter2",
-        )
-        admin = AdminClient({"bootstrap.servers": kafka.servers})
-        rights = [("TOPIC", "READ"), ("TOPIC", "WRITE"), ("GROUP", "READ")]
-        prefix = f"{settings.namespace}."
-        grants = [AclBinding(kind, prefix, "PREFIXED", "User:app", "*", right, "ALLOW") for kind, right in rights]
-        for granted in admin.create_acls(grants).values():
-            granted.result()
-        async with KafkaBus(settings) as bus:
-            with pytest.raises(BusUnavailable, match="Ask its administrator"):
-                await bus.create_topics(FIXED_TOPICS)
-            for made in admin.create_topics([NewTopic(prefix + topic, 3, 1) for topic in FIXED_TOPICS]).values():
-                made.result()
+    with LocalKafka(listeners=listeners, properties=properties, format_options=scram) as kafka:
+        yield kafka
 
-            async def visible():
-                return not await probe(lambda: bus.end_offsets(FIXED_TOPICS[-1])) and not await probe(
-                    lambda: bus.check(FIXED_TOPICS)
-                )
 
-            await until(visible)
-            await run_everything(settings)
-            assert len(await bus.end_offsets(STATUS)) == 3
+async def test_sasl_ssl_with_an_administrators_topics_and_only_the_documented_rights(
+    settings, guarded_kafka, certificate
+):
+    settings = replace(
+        settings,
+        kafka_servers=guarded_kafka.servers_for("SAFE"),
+        kafka_security_protocol="SASL_SSL",
+        kafka_ca_file=str(certificate / "cert"),
+        kafka_sasl_mechanism="SCRAM-SHA-512",
+        kafka_username="app",
+        kafka_password="hunter2",
+    )
+    admin = AdminClient({"bootstrap.servers": guarded_kafka.servers})
+    rights = [("TOPIC", "READ"), ("TOPIC", "WRITE"), ("GROUP", "READ")]
+    prefix = f"{settings.namespace}."
+    grants = [AclBinding(kind, prefix, "PREFIXED", "User:app", "*", right, "ALLOW") for kind, right in rights]
+    for granted in admin.create_acls(grants).values():
+        granted.result()
+    async with KafkaBus(settings) as bus:
+        with pytest.raises(BusUnavailable, match="Ask its administrator"):
+            await bus.create_topics(FIXED_TOPICS)
+        for made in admin.create_topics([NewTopic(prefix + topic, 3, 1) for topic in FIXED_TOPICS]).values():
+            made.result()
+
+        async def visible():
+            return not await probe(lambda: bus.end_offsets(FIXED_TOPICS[-1])) and not await probe(
+                lambda: bus.check(FIXED_TOPICS)
+            )
+
+        await until(visible)
+        await run_everything(settings)
+        assert len(await bus.end_offsets(STATUS)) == 3
+
+
+async def test_a_token_hook_beside_the_app_and_a_client_certificate_log_in(
+    settings, guarded_kafka, certificate, tmp_path
+):
+    (tmp_path / "login.py").write_text(TOKEN_HOOK)
+    settings = replace(settings, kafka_ca_file=str(certificate / "cert"))
+    oauth = replace(
+        settings,
+        kafka_servers=guarded_kafka.servers_for("SAFE"),
+        kafka_security_protocol="SASL_SSL",
+        kafka_sasl_mechanism="OAUTHBEARER",
+        kafka_token_provider="login:token",
+    )
+    with Processes(oauth, tmp_path) as processes:
+        # The installed script, since `python -m` would put the folder on the path by itself.
+        await processes.run("migrate", program=[str(Path(sys.executable).with_name("orchestrator"))])
+    with pytest.raises(BusUnavailable, match="the token"):
+        await KafkaBus(replace(oauth, kafka_token_provider="secrets:token_hex")).check()
+
+    mutual = replace(settings, kafka_servers=guarded_kafka.servers_for("MUTUAL"), kafka_security_protocol="SSL")
+    with pytest.raises(BusUnavailable, match="client certificate"):
+        await KafkaBus(mutual).check()
+    files = {"kafka_cert_file": str(certificate / "cert"), "kafka_key_file": str(certificate / "key")}
+    async with KafkaBus(replace(mutual, **files)) as bus:
+        await bus.check(FIXED_TOPICS)
+
+
+async def test_topics_get_three_replicas_while_a_broker_is_down_and_the_doctor_names_unsafe_ones(settings):
+    with LocalKafka(brokers=3) as kafka:
+        settings = replace(settings, kafka_servers=kafka.servers)
+        admin, prefix = AdminClient({"bootstrap.servers": kafka.servers, "log_level": 0}), f"{settings.namespace}."
+        unsafe = [
+            NewTopic(prefix + DEAD_LETTER, 1, 1),
+            NewTopic(prefix + HEARTBEAT, 1, 3, config={"min.insync.replicas": "1"}),
+            NewTopic(prefix + COMMANDS, 1, 3, config={"cleanup.policy": "compact", "retention.ms": "-1"}),
+        ]
+        for made in admin.create_topics(unsafe).values():
+            made.result()
+        kafka.brokers[2].stop()
+        await until(lambda: len(kafka.brokers[0].live_brokers()) == len(kafka.brokers[1].live_brokers()) == 2, 60)
+        async with open_runtime(settings, "test") as runtime:
+            await runtime.patiently("topics", lambda: runtime.bus.create_topics(FIXED_TOPICS))
+            await runtime.patiently("topics", lambda: runtime.bus.publish(STATUS, [(None, b"{}", [])]))
+        partitions = admin.list_topics(timeout=60).topics[prefix + STATUS].partitions.values()
+        assert {len(partition.replicas) for partition in partitions} == {3}
+
+        warnings = sorted(found.message for found in await check_deployment(settings) if found.status == "warning")
+        expected = [
+            (COMMANDS, "cleanup.policy=delete"),
+            (COMMANDS, "ORCHESTRATOR_KAFKA_COMMANDS_RETENTION"),
+            (DEAD_LETTER, "replication factor is 1"),
+            (HEARTBEAT, "min.insync.replicas=2"),
+        ]
+        for warning, (topic, remedy) in zip(warnings, expected, strict=True):
+            assert warning.startswith(f"{prefix}{topic}: ") and remedy in warning
 
 
 async def test_postgresql_with_tls_as_the_documented_role(settings, certificate, tmp_path):

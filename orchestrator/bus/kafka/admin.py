@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any
 
 from aiokafka.errors import KafkaError, LeaderNotAvailableError, for_code
-from aiokafka.protocol.admin import CreateTopicsRequest
+from aiokafka.protocol.admin import CreateTopicsRequest, DescribeConfigsRequest
 from aiokafka.protocol.offset import OffsetRequest
 from aiokafka.structs import TopicPartition
 
@@ -19,8 +19,10 @@ EARLIEST, LATEST = -2, -1
 READ_COMMITTED = 1
 
 _TIMEOUT = 15.0
-_EXISTS = 36
+_EXISTS, _TOO_MANY_REPLICAS = 36, 38
 _DENIED = (29, 31)
+_SAFE_REPLICAS = 3
+_TOPIC_RESOURCE = 2
 
 
 async def check(cluster: Cluster, topics: Sequence[str]) -> None:
@@ -42,14 +44,18 @@ async def create_topics(cluster: Cluster, topics: Sequence[str]) -> None:
         missing = [topic for topic in dict.fromkeys(topics) if not cluster.partitions(client, [topic])]
         if not missing:
             return
-        brokers = len(client.cluster.brokers())
-        request = CreateTopicsRequest(
-            create_topic_requests=[_describe(cluster, topic, brokers) for topic in missing],
-            timeout=int(_TIMEOUT * 1000),
-            validate_only=False,
-        )
-        controller = client.cluster.controller
-        reply = await client.send(controller.nodeId if controller else client.get_random_node(), request)
+        # The metadata leaves out brokers that are down, so only a refusal shows that the cluster is small.
+        most = cluster.settings.kafka_replication or _SAFE_REPLICAS
+        for replicas in range(most, _fewest_replicas(cluster, client) - 1, -1):
+            request = CreateTopicsRequest(
+                create_topic_requests=[_describe(cluster, topic, replicas) for topic in missing],
+                timeout=int(_TIMEOUT * 1000),
+                validate_only=False,
+            )
+            controller = client.cluster.controller
+            reply = await client.send(controller.nodeId if controller else client.get_random_node(), request)
+            if all(code != _TOO_MANY_REPLICAS for _, code, _ in reply.topic_errors):
+                break
         for name, code, message in reply.topic_errors:
             if code in _DENIED:
                 raise BusUnavailable(
@@ -63,6 +69,39 @@ async def create_topics(cluster: Cluster, topics: Sequence[str]) -> None:
             await asyncio.sleep(0.01)
             await refresh(client)
         await list_offsets(cluster, client, cluster.partitions(client, missing), LATEST)
+
+
+async def hazards(cluster: Cluster, topics: Sequence[str]) -> list[str]:
+    """How these topics could lose or repeat events. Their configuration is left out if we may not read it."""
+    async with _connected(cluster, topics) as client:
+        names = {cluster.name(topic): topic for topic in topics}
+        wanted = ["cleanup.policy", "min.insync.replicas", "retention.ms"]
+        request = DescribeConfigsRequest([(_TOPIC_RESOURCE, name, wanted) for name in names])
+        reply = await client.send(client.get_random_node(), request)
+        found = defaultdict(list)
+        for _, _, _, name, entries in reply.resources:
+            config = {key: value for key, value, *_ in entries}
+            for hazard in _hazards_of(cluster, client, names[name], config):
+                found[hazard].append(name)
+        return [f"{', '.join(affected)}: {hazard}" for hazard, affected in found.items()]
+
+
+def _hazards_of(cluster: Cluster, client: Any, topic: str, config: dict[str, str]) -> Iterator[str]:
+    safe = _fewest_replicas(cluster, client)
+    partitions = client.cluster._partitions.get(cluster.name(topic), {}).values()
+    replicas = min((len(partition.replicas) for partition in partitions), default=safe)
+    if replicas < safe:
+        yield f"the replication factor is {replicas}. Raise it to {safe} with kafka-reassign-partitions.sh."
+    elif replicas >= _SAFE_REPLICAS and config.get("min.insync.replicas") == "1":
+        yield "one broker's loss can lose acknowledged events. Set min.insync.replicas=2."
+    if "compact" in config.get("cleanup.policy", ""):
+        yield "compaction drops events. Set cleanup.policy=delete."
+    expected = _shape(cluster.settings, topic)[1] * 1000
+    if topic in (COMMANDS, STATUS) and not 0 <= int(config.get("retention.ms", 0)) <= expected:
+        yield (
+            "events outlive the record of having handled them. "
+            f"Lower retention.ms, or raise ORCHESTRATOR_KAFKA_{topic.upper()}_RETENTION to match."
+        )
 
 
 async def list_offsets(
@@ -109,13 +148,16 @@ async def _connected(cluster: Cluster, topics: Sequence[str]) -> AsyncIterator[A
         raise BusUnavailable(f"Kafka at {cluster.settings.kafka_servers} is not ready: {cause}.") from error
 
 
-def _describe(cluster: Cluster, topic: str, brokers: int) -> tuple[str, int, int, list[Any], list[tuple[str, str]]]:
+def _fewest_replicas(cluster: Cluster, client: Any) -> int:
+    return cluster.settings.kafka_replication or min(_SAFE_REPLICAS, len(client.cluster.brokers()))
+
+
+def _describe(cluster: Cluster, topic: str, replicas: int) -> tuple[str, int, int, list[Any], list[tuple[str, str]]]:
     partitions, retention = _shape(cluster.settings, topic)
-    replicas = cluster.settings.kafka_replication or min(3, brokers)
     config = {
         "cleanup.policy": "delete",
         "retention.ms": str(int(retention * 1000)),
-        "min.insync.replicas": "2" if replicas >= 3 else "1",
+        "min.insync.replicas": "2" if replicas >= _SAFE_REPLICAS else "1",
     }
     return cluster.name(topic), partitions, replicas, [], list(config.items())
 

@@ -32,6 +32,9 @@ class KafkaBus:
     async def check(self, topics: Sequence[str] = ()) -> None:
         await admin.check(self._cluster, topics)
 
+    async def hazards(self, topics: Sequence[str]) -> list[str]:
+        return await admin.hazards(self._cluster, topics)
+
     async def end_offsets(self, topic: str) -> dict[Partition, int]:
         return await admin.offsets_at(self._cluster, topic, admin.LATEST)
 

@@ -86,11 +86,14 @@ class Cluster:
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 connection = await create_conn(host, port, client_id=_CLIENT_ID, **self._security)
                 try:
-                    await connection.send(MetadataRequest([]))  # a listener that wants a login objects only now
+                    reply = await connection.send(MetadataRequest([]))  # a listener that wants a login objects only now
                 finally:
                     connection.close()
         except FAILURES as error:
             return address, explain(error)
+        # aiokafka takes the refusal of a token for a welcome, and the broker then answers once with nothing.
+        if not reply.brokers and self._security.get("sasl_mechanism") == "OAUTHBEARER":
+            return address, "it did not accept the token. Check ORCHESTRATOR_KAFKA_TOKEN_PROVIDER"
         return address, None
 
     @contextlib.asynccontextmanager

@@ -2,8 +2,10 @@
 
 import asyncio
 import inspect
+import os
 import pkgutil
 import ssl
+import sys
 from typing import Any
 
 from aiokafka.abc import AbstractTokenProvider
@@ -110,6 +112,8 @@ class _TokenHook(AbstractTokenProvider):  # type: ignore[misc]
         advice = "Set it to the `module:attribute` of a function that returns a token."
         if not name:
             raise InvalidInput(f"SASL OAUTHBEARER needs ORCHESTRATOR_KAFKA_TOKEN_PROVIDER. {advice}")
+        if os.getcwd() not in sys.path:  # Where APP is found. Core and `migrate` load no app.
+            sys.path.append(os.getcwd())
         try:
             self._hook = pkgutil.resolve_name(name)
         except (ImportError, AttributeError, ValueError) as error:
