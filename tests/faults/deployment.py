@@ -21,7 +21,14 @@ from tests.faults.traps import Trap
 from tests.waiting import until
 
 LEASE = 2.0
-_QUICK = {"lease": LEASE, "heartbeat": 0.2, "database_timeout": 4, "kafka_send_timeout": 3, "shutdown_grace": 1}
+SHUTDOWN_GRACE = 1
+_QUICK = {
+    "lease": LEASE,
+    "heartbeat": 0.2,
+    "database_timeout": 4,
+    "kafka_send_timeout": 3,
+    "shutdown_grace": SHUTDOWN_GRACE,
+}
 _SCHEDULES = '[schedules.tick]\njob = "tick"\nevery = "1s"\noverlap = "allow"\n'
 
 
