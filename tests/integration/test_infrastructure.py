@@ -1,6 +1,7 @@
 """Whole runs on the kinds of PostgreSQL and Kafka that production has."""
 
 import asyncio
+import gc
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,7 +14,7 @@ from confluent_kafka.admin import AclBinding, AdminClient, NewTopic
 
 from orchestrator import App, Ids, Page, RetryableError, Table
 from orchestrator.bus.base import COMMANDS, DEAD_LETTER, FIXED_TOPICS, HEARTBEAT, STATUS, BusUnavailable
-from orchestrator.bus.kafka import KafkaBus
+from orchestrator.bus.kafka import KafkaBus, group
 from orchestrator.core.retention import Sweep
 from orchestrator.monitoring.checkup import check_deployment
 from orchestrator.monitoring.readiness import probe
@@ -118,7 +119,7 @@ def guarded_kafka(certificate):
         # The administrator on the plain listener, the token's subject and the certificate's.
         "super.users": "User:ANONYMOUS;User:bearer;User:CN=localhost",
     }
-    listeners = [Listener("SAFE", "SASL_SSL"), Listener("MUTUAL", "SSL")]
+    listeners = [Listener("SAFE", "SASL_SSL"), Listener("MUTUAL", "SSL"), Listener("PROXIED", proxied=True)]
     scram = ["--add-scram", "SCRAM-SHA-512=[name=app,password=hunter2]"]
     with LocalKafka(listeners=listeners, properties=properties, format_options=scram) as kafka:
         yield kafka
@@ -182,6 +183,23 @@ async def test_a_token_hook_beside_the_app_and_a_client_certificate_log_in(
     files = {"kafka_cert_file": str(certificate / "cert"), "kafka_key_file": str(certificate / "key")}
     async with KafkaBus(replace(mutual, **files)) as bus:
         await bus.check(FIXED_TOPICS)
+
+
+async def test_an_offset_commit_that_fails_after_its_timeout_logs_no_error(
+    settings, guarded_kafka, monkeypatch, caplog
+):
+    [proxy] = guarded_kafka.proxies("PROXIED")
+    async with KafkaBus(replace(settings, kafka_servers=guarded_kafka.servers_for("PROXIED"))) as bus:
+        await bus.create_topics([HEARTBEAT])
+        async with bus.consume([HEARTBEAT], group="g", start="earliest") as consumer:
+            [partition] = await until(lambda: consumer.assignment, 60)
+            monkeypatch.setattr(group, "_OFFSETS_TIMEOUT", 0.1)
+            proxy.stall()
+            await consumer.commit({partition: 0})
+            proxy.drop_connections()
+            proxy.resume()
+    gc.collect()
+    assert "never retrieved" not in caplog.text
 
 
 async def test_topics_get_three_replicas_while_a_broker_is_down_and_the_doctor_names_unsafe_ones(settings):

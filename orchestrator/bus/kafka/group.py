@@ -38,6 +38,10 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             retry_backoff_ms=100,
             enable_auto_commit=False,
         )
+        # aiokafka shields a commit from our timeout, and then nobody ends it or looks at its error.
+        self._commits: set[asyncio.Task[None]] = set()
+        self._send_commit = self._coordinator._do_commit_offsets
+        self._coordinator._do_commit_offsets = self._tracked_commit
 
     def on_partitions_revoked(self, revoked: Any) -> None:
         self.on_partitions_assigned(())
@@ -78,12 +82,23 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             await asyncio.wait([closing])
         finally:
             helpers = (coordinator._coordination_task, coordinator._heartbeat_task, coordinator._commit_refresh_task)
-            tasks = [closing, *filter(None, helpers)]
+            tasks = [closing, *filter(None, helpers), *self._commits]
             while running := [task for task in tasks if not task.done()]:
                 for task in running:
                     task.cancel()
                 await asyncio.sleep(0)
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _tracked_commit(self, assignment: Any, offsets: Any) -> asyncio.Task[None]:
+        task = asyncio.create_task(self._send_commit(assignment, offsets))
+        self._commits.add(task)
+        task.add_done_callback(self._forget_commit)
+        return task
+
+    def _forget_commit(self, task: asyncio.Task[None]) -> None:
+        self._commits.discard(task)
+        if not task.cancelled():
+            task.exception()  # or asyncio logs it as never retrieved
 
     def _key(self, partition: Partition) -> Any:
         return TopicPartition(self._cluster.name(partition.topic), partition.number)
