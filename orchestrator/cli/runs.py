@@ -64,14 +64,26 @@ async def list_runs(client: Client, parent_id: str | None, as_json: bool, limit:
 @json_option
 @with_client
 async def show(client: Client, run: str, as_json: bool) -> None:
-    """Show a run."""
+    """Show a run, and why it is not moving."""
     found = await client.get(run)
     if as_json:
         return print_json(found)
     fields = dataclasses.asdict(found) | {"params": json.dumps(found.params, ensure_ascii=False)}
-    print_fields(fields if share(found) else fields | dict.fromkeys(("total", "success", "failed", "skipped")))
+    if not share(found):
+        fields |= dict.fromkeys(("total", "success", "failed", "skipped"))
+    print_fields(fields if found.is_final else fields | await _holdup_fields(client, found))
     if found.failed:
         note(f"See why records failed: orchestrator runs errors {found.run_id}")
+
+
+async def _holdup_fields(client: Client, run: Run) -> dict[str, Any]:
+    from orchestrator.monitoring.holdups import with_holdups
+    from orchestrator.store.insight import read_pulse
+
+    [row] = await with_holdups(client, [run], await read_pulse(client.database, client.settings.lease))
+    if (holdup := row.holdup) is None:
+        return {}
+    return {"holdup": holdup.title, "cause": holdup.cause, "next_try": holdup.until, "remedy": holdup.remedy}
 
 
 @runs.command()

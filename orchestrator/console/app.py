@@ -39,7 +39,7 @@ def console_app(
     async def answer(methods: dict[str, Endpoint], request: Request) -> Response:
         endpoint = methods["GET" if request.method == "HEAD" else request.method]
         try:
-            return await endpoint.answer(Call(client, await guard.access(request), closed), request)
+            return await endpoint.answer(Call(client, await guard.access(request), closed, request.headers), request)
         except Exception as error:
             if refusal := refusal_for(error):
                 return refusal.response()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -26,6 +27,7 @@ class Call:
     client: Client
     access: Access
     closing: asyncio.Event
+    headers: Headers
 
 
 @dataclass

@@ -1,16 +1,18 @@
 """What needs a person's attention, worst first."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.client import Client
-from orchestrator.console.holdups import START_CORE, START_WORKER, Level
 from orchestrator.durations import in_words
+from orchestrator.monitoring.holdups import START_CORE, START_WORKER, Level, Row
 from orchestrator.store import insight
 from orchestrator.store.diagnosis import COUNT_LIMIT, Vitals
 from orchestrator.store.insight import Pulse
 
 _LATE_OUTBOX = 15.0
 _LATE_BACKLOG = 60.0
+_LONG_STANDSTILL = 60.0
 _OF_EACH_KIND = 5
 
 
@@ -32,8 +34,8 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,}{'+' * (number >= COUNT_LIMIT)} {noun}{'s' * (number != 1)}"
 
 
-async def find_problems(client: Client, vitals: Vitals, pulse: Pulse) -> list[Problem]:
-    problems = [*_of_core(vitals, pulse), *_of_jobs(vitals)]
+async def find_problems(client: Client, vitals: Vitals, pulse: Pulse, live: Sequence[Row]) -> list[Problem]:
+    problems = [*_of_core(vitals, pulse), *_of_jobs(vitals), *_of_runs(live, pulse)]
     problems += [
         Problem("breaker", "error", f"The breaker of {name} is open", "Its jobs wait until a probe succeeds.", error)
         for name, is_open, error in vitals.breakers
@@ -65,6 +67,19 @@ def _of_core(vitals: Vitals, pulse: Pulse) -> list[Problem]:
         title = f"Events have waited {in_words(vitals.outbox_age)} to be published"
         problems.append(Problem("outbox", "error", title, START_CORE))
     return problems
+
+
+def _of_runs(live: Sequence[Row], pulse: Pulse) -> list[Problem]:
+    """For each job, one run that stands still for a reason that no vital sign shows. A short wait is routine."""
+    problems: dict[str, Problem] = {}
+    for row in live:
+        run, holdup = row.run, row.holdup
+        if holdup and holdup.level == "warning" and holdup.kind in ("waiting", "rate_limit", "slow_page"):
+            standstill = ((holdup.until or pulse.now) - run.updated_at).total_seconds()
+            if standstill > _LONG_STANDSTILL and run.job not in problems:
+                title = f"A run of {run.job} is not moving. {holdup.title}"
+                problems[run.job] = Problem("held", "warning", title, holdup.remedy, holdup.cause, run.job, run.run_id)
+    return list(problems.values())[:_OF_EACH_KIND]
 
 
 def _of_jobs(vitals: Vitals) -> list[Problem]:

@@ -7,7 +7,11 @@ from typing import NamedTuple
 from orchestrator.store.database import Queries
 
 BUCKETS = 60
-_FAILURES_READ = 2000
+# Written as a range, so that the planner does not walk the primary key through the runs that did not fail.
+_LATEST_FAILURES = """
+    SELECT id, job, message, finished_at, replay_id FROM ns.runs
+    WHERE state BETWEEN 'failed' AND 'failed' AND state <> 'completed' ORDER BY state DESC, id DESC LIMIT 2000
+"""
 
 
 class Pulse(NamedTuple):
@@ -40,11 +44,15 @@ class ResourceInfo:
 
 @dataclass(slots=True)
 class Bucket:
+    """`success`, `failed` and `skipped` count records, of which a job with no source has none."""
+
     at: datetime
     success: int
     failed: int
     skipped: int
     retries: int
+    pages: int
+    failed_runs: int
 
 
 @dataclass(slots=True)
@@ -112,13 +120,16 @@ async def read_throughput(queries: Queries, hours: int, job: str | None) -> list
             FROM make_interval(mins => $1) step
         ), sums AS (
             SELECT date_bin(make_interval(mins => $1), minute, 'epoch') AS at, sum(success) AS success,
-                   sum(failed) AS failed, sum(skipped) AS skipped, sum(retries) AS retries
+                   sum(failed) AS failed, sum(skipped) AS skipped, sum(retries) AS retries, sum(pages) AS pages
             FROM ns.job_stats WHERE minute >= (SELECT first FROM span) AND ($2::text IS NULL OR job = $2) GROUP BY 1
+        ), failures AS (
+            SELECT date_bin(make_interval(mins => $1), finished_at, 'epoch') AS at, count(*) AS runs
+            FROM ({_LATEST_FAILURES}) r WHERE $2::text IS NULL OR job = $2 GROUP BY 1
         )
         SELECT at, coalesce(success, 0)::bigint, coalesce(failed, 0)::bigint, coalesce(skipped, 0)::bigint,
-               coalesce(retries, 0)::bigint
+               coalesce(retries, 0)::bigint, coalesce(pages, 0)::bigint, coalesce(runs, 0)
         FROM (SELECT first + n * step AS at FROM span, generate_series(0, {BUCKETS - 1}) n) bucket
-        LEFT JOIN sums USING (at) ORDER BY at
+        LEFT JOIN sums USING (at) LEFT JOIN failures USING (at) ORDER BY at
         """,
         hours,
         job,
@@ -144,8 +155,7 @@ async def recent_failures(queries: Queries) -> list[RecentFailure]:
         f"""
         SELECT * FROM (
             SELECT DISTINCT ON (job) job, count(*) OVER (PARTITION BY job), id::text AS run_id, message
-            FROM (SELECT id, job, message, finished_at, replay_id FROM ns.runs WHERE state = 'failed'
-                  ORDER BY id DESC LIMIT {_FAILURES_READ}) r
+            FROM ({_LATEST_FAILURES}) r
             WHERE finished_at > (SELECT ns.clock() - interval '1 day') AND replay_id IS NULL ORDER BY job, id DESC
         ) latest ORDER BY run_id DESC
         """

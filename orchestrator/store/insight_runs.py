@@ -8,6 +8,7 @@ from orchestrator.store.database import Queries
 from orchestrator.store.runs import Run, page_limit
 
 _ERRORS_READ = 5000
+_RUNS_SEARCHED = 100_000
 
 
 @dataclass(slots=True)
@@ -109,6 +110,31 @@ async def read_standings(queries: Queries, run_ids: Sequence[str]) -> dict[str, 
         run_ids,
     )
     return {row[0]: Standing(*row[1:]) for row in rows}
+
+
+async def running_run_at(queries: Queries, position: int) -> str | None:
+    """The id of the running run that has `position` older ones."""
+    # Written as a range, so that the planner does not walk the primary key through the history.
+    run_id: str | None = await queries.fetchval(
+        """
+        SELECT r.id::text FROM ns.runs r WHERE state BETWEEN 'running' AND 'running' AND state <> 'completed'
+        ORDER BY state, r.id OFFSET $1 LIMIT 1
+        """,
+        position,
+    )
+    return run_id
+
+
+async def ids_ending_in(queries: Queries, ending: str) -> list[str]:
+    """Up to two, among the newest runs. `ending` is hexadecimal."""
+    rows = await queries.fetch(
+        f"""
+        SELECT id::text FROM (SELECT id FROM ns.runs ORDER BY id DESC LIMIT {_RUNS_SEARCHED}) newest
+        WHERE right(id::text, length($1)) = $1 LIMIT 2
+        """,
+        ending,
+    )
+    return [row[0] for row in rows]
 
 
 async def can_replay(queries: Queries, run: Run) -> bool:

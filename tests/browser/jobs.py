@@ -59,6 +59,10 @@ class Jobs:
         async def patient(page: Page) -> None:
             raise RetryableError("Not today")
 
+        @app.job()
+        async def doomed(page: Page) -> None:
+            raise TerminalError("The bucket is gone")
+
         @app.job(uses=app.resource("billing", breaker_failures=1))
         async def billed(page: Page) -> None:
             raise ConnectionError("Billing is down")

@@ -52,6 +52,8 @@ async def test_runs_are_started_found_steered_and_replayed(settings, jobs):
         run_id = run["run_id"]
         assert (await api("POST", "/runs", job="stepped", ids=list(range(30)), id="crm/42 ?"))["run_id"] == run_id
         assert (await api("GET", "/commands/{command_id}", "crm/42%20%3F"))["run_id"] == run_id
+        for text in ("crm/42 ?", run_id, run_id[-8:].upper()):
+            assert (await api("GET", "/search", text=text))["run_id"] == run_id
         assert (await api("GET", "/runs/{run}/wait", run_id, timeout=0))["finished_at"] is None
         for verb, state, actions in (
             ("pause", "paused", ["resume", "cancel"]),
@@ -132,6 +134,10 @@ async def test_events_follow_a_run_to_its_end_and_do_not_hold_up_a_stop(settings
             seen[run["success"]] = run["phase"]
         assert (list(seen), seen[30]) == ([0, 10, 20, 30], "Completed")
 
+        for last_seen, status in ((run["sequence"], 204), (run["sequence"] - 1, 200)):
+            again = await e.http.get(f"/runs/{run['run_id']}/events", headers={"Last-Event-ID": str(last_seen)})
+            assert again.status_code == status
+
         endless = events(e.http, await e.client.start("export", {"region": "EU"}, delay="1h"))
         await anext(endless)
         e.runtime.stopping.set()
@@ -159,6 +165,7 @@ async def test_bad_requests_are_refused_with_the_cause(settings, jobs):
             ("GET", "/runs?limit=1000000", "", 400, "limit"),
             ("GET", "/runs?jbo=x", "", 400, "jbo"),
             ("GET", "/runs/%00'", "", 404, "No run"),
+            ("GET", "/search?text=0123abcd", "", 404, "No run"),
             ("GET", "/runs/none/events", "", 404, "No run"),
             ("GET", "/jobs/exprot", "", 404, "Did you mean 'export'"),
             ("GET", "/throughput?job=%00", "", 400, "cannot be stored"),
@@ -219,6 +226,21 @@ async def test_a_run_that_is_not_moving_says_why(settings, jobs):
         await (await Clock.install(e.runtime.database)).advance("2m")
         await held(slow, "slow_page")
         await held(queued, "queued")
+
+
+async def test_the_overview_finds_an_old_stuck_run_behind_a_crowd(settings, jobs):
+    async with console(settings, jobs.app) as e:
+        api = Api(e.http)
+        stuck = await e.client.start("patient")
+        await until(lambda: api("GET", "/runs/{run}/timeline", stuck.run_id))
+        await e.client.pause_job("export")
+        for crowd in (110, 110):  # The oldest and the newest overlap, and then do not.
+            await e.client.start_many("export", [{"region": "EU"}] * crowd)
+            overview = await api("GET", "/overview")
+            shown = [row["run"]["run_id"] for row in overview["live"]]
+            assert shown[0] == stuck.run_id and len(set(shown)) == 10
+            worst = overview["problems"][0]
+            assert (worst["kind"], worst["run_id"], worst["cause"]) == ("held", stuck.run_id, "Not today")
 
 
 async def test_the_overview_notices_that_core_is_down(settings, jobs):

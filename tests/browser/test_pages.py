@@ -93,6 +93,11 @@ async def test_a_job_is_started_from_its_form_and_shows_its_costs(settings, jobs
         await page.goto(f"{e.url}/#/jobs/export")
         await expect(page.get_by_text("Pages use 3 of 2 queries")).to_be_visible()
 
+        await e.run("doomed")  # It has no records to count.
+        await page.goto(f"{e.url}/#/jobs/doomed")
+        await expect(region(page, "Throughput")).to_contain_text("1 page")
+        await expect(region(page, "Failures")).to_contain_text("1 failed run")
+
 
 async def test_errors_stay_text_and_dead_letters_and_schedules_are_mended(settings, jobs):
     async with console(settings, jobs.app) as e, chromium() as page:

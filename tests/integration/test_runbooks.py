@@ -41,3 +41,18 @@ async def test_a_runbook_leaves_every_record_done_once(settings, tmp_path, runbo
         [replay] = await e.client.runs(parent_id=run.run_id)
         assert (await e.client.wait(replay, timeout=60)).phase == "Completed"
         assert sorted(done) == list(range(6)) and await e.client.dead_letters() == []
+
+
+async def test_the_runbook_for_a_stuck_run_says_why(settings, tmp_path):
+    app = App()
+
+    @app.job()
+    async def tidy(page: Page): ...
+
+    async with engine(settings, app) as e:
+        run = await e.client.start(tidy, delay="1h")
+        await e.client.pause_job("tidy")
+        first = blocks("docs/operations.md", "A stuck run", "sh")[0].splitlines()[0]
+        with Processes(settings, tmp_path) as processes:
+            shown = await processes.run(*shlex.split(first.replace("RUN", run.run_id), comments=True)[1:])
+        assert "The job tidy is paused" in shown.stdout and "Resume the job" in shown.stdout

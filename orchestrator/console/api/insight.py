@@ -1,15 +1,18 @@
 """What the console's pages show beyond the client's operations."""
 
+import re
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from orchestrator.client import Client
 from orchestrator.console.endpoints import Call, Section
 from orchestrator.console.guard import Access
-from orchestrator.console.holdups import Holdup, Row, with_holdups
 from orchestrator.console.problems import Problem, find_problems
+from orchestrator.errors import Conflict, NotFound
+from orchestrator.monitoring.holdups import Holdup, Row, with_holdups
 from orchestrator.store import insight, insight_runs
 from orchestrator.store.diagnosis import COUNT_LIMIT, read_vitals
 from orchestrator.store.insight import Bucket, JobUsage, Pulse, ResourceInfo, WorkerInfo
@@ -32,7 +35,7 @@ class Session:
 
 @dataclass
 class Overview:
-    """Ages are in seconds, and counts stop at `count_limit`. `live` has the newest live runs, held-up ones first."""
+    """Ages are in seconds, and counts stop at `count_limit`. `live` has some live runs, held-up ones first."""
 
     problems: list[Problem]
     live: list[Row]
@@ -72,12 +75,12 @@ async def get_session(call: Call) -> Session:
 async def get_overview(call: Call) -> Overview:
     """The state of the whole deployment, and what needs attention."""
     client, pulse, vitals = call.client, await _pulse(call), await read_vitals(call.client.database)
-    runs = [run for state in _LIVE_ACTIONS for run in await client.runs(state=state, limit=_LIVE_READ)]
+    runs = await _some_live_runs(client)
     order = ("error", "warning", None, "info")
     live = sorted(await with_holdups(client, runs, pulse), key=lambda row: order.index(row.holdup and row.holdup.level))
     working = [job for job in vitals.jobs if not job.paused]
     return Overview(
-        problems=await find_problems(client, vitals, pulse),
+        problems=await find_problems(client, vitals, pulse, live),
         live=live[:_LIVE_SHOWN],
         workers=await insight.list_workers(client.database),
         resources=await insight.list_resources(client.database),
@@ -92,9 +95,18 @@ async def get_overview(call: Call) -> Overview:
     )
 
 
+async def _some_live_runs(client: Client) -> list[Run]:
+    """The newest, and the oldest too: a run that is stuck is soon older than any that move."""
+    runs = await client.runs(state="running", limit=_LIVE_READ)
+    if len(runs) == _LIVE_READ:
+        before = min(runs[-1].run_id, await insight_runs.running_run_at(client.database, _LIVE_READ) or runs[-1].run_id)
+        runs += await client.runs(state="running", before=before, limit=_LIVE_READ)
+    return runs + await client.runs(state="paused", limit=_LIVE_SHOWN)
+
+
 @section.on("GET", "/throughput")
 async def get_throughput(call: Call, hours: Hours = 1, job: str | None = None) -> list[Bucket]:
-    """Records and retries in sixty buckets, oldest first."""
+    """Pages, records, retries and failed runs in sixty buckets, oldest first."""
     return await insight.read_throughput(call.client.database, hours, job)
 
 
@@ -119,6 +131,21 @@ async def list_holdups(
         job=job, state=state, schedule=schedule, parent_id=parent_id, before=before, limit=limit
     )
     return await with_holdups(call.client, runs, await _pulse(call))
+
+
+@section.on("GET", "/search")
+async def search_runs(call: Call, text: str) -> Run:
+    """By run id or command id, or else, among the newest 100,000 runs, by the short id that the pages show."""
+    try:
+        return await call.client.get(text)
+    except NotFound:
+        is_short_id = re.fullmatch(r"[0-9a-f]{8,12}", text.lower())
+        found = await insight_runs.ids_ending_in(call.client.database, text.lower()) if is_short_id else []
+        if not found:
+            raise
+    if len(found) > 1:
+        raise Conflict(f"More than one run id ends in {text}. Give more of it.")
+    return await call.client.get(found[0])
 
 
 @section.on("GET", "/runs/{run}/story")

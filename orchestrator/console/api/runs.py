@@ -88,10 +88,15 @@ async def wait_for_run(call: Call, run: str, timeout: Annotated[float, Field(ge=
 
 @section.on("GET", "/runs/{run}/events", covers="follow")
 async def follow_run(call: Call, run: str) -> Response:
-    """Server-sent events whose data is the run: now, on each change seen, and at its end, which closes the stream."""
-    events = _events(call, await call.client.get(run))
+    """Server-sent events whose data is the run: now, on each change seen, and at its end, which closes the stream.
+
+    A `Last-Event-ID` that is the final event's gets 204, which stops an `EventSource` from reconnecting.
+    """
+    found = await call.client.get(run)
+    if found.is_final and call.headers.get("last-event-id") == str(found.sequence):
+        return Response(status_code=204)
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+    return StreamingResponse(_events(call, found), headers=headers, media_type="text/event-stream")
 
 
 async def _events(call: Call, run: Run) -> AsyncIterator[bytes]:

@@ -2,7 +2,7 @@
 // A page loads its data, and returns a function that draws it.
 
 import { dialog, go, refresh, toast } from "./actions.js";
-import { get, openSession, path, session, setToken, token } from "./api.js";
+import { get, openSession, session, setToken, token } from "./api.js";
 import { h, render } from "./dom.js";
 import { deadLetterPage, deadLettersPage } from "./pages/dead-letters.js";
 import { jobPage, jobsPage } from "./pages/jobs.js";
@@ -81,7 +81,7 @@ function drawHeader() {
     session.access && [
       h("nav.sections", { "aria-label": "Sections" }, Object.entries(SECTIONS).map(item)),
       h("form", { role: "search", onsubmit: findRun },
-        h("input", { id: "find", type: "search", required: true, placeholder: "Run or command id", "aria-label": "Find a run" })),
+        h("input", { id: "find", type: "search", required: true, pattern: ".*\\S.*", placeholder: "Run or command id", "aria-label": "Find a run" })),
     ],
     h("div.actions",
       session.access === "read" && h("span.badge", "Read-only"),
@@ -94,7 +94,7 @@ async function findRun(event) {
   event.preventDefault();
   const form = event.target;
   try {
-    go(runHref((await get(path`commands/${form.find.value.trim()}`)).run_id));
+    go(runHref((await get("search", { text: form.find.value.trim() })).run_id));
     form.reset();
   } catch (error) {
     toast(error.message, "error");

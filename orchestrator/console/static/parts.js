@@ -129,15 +129,17 @@ export function pager(base, query, name, rows, cursorOf, size = PAGE_SIZE) {
   return links.some(Boolean) && h("div.actions.end.pager", links);
 }
 
-/** Stacked bars. `series` maps each field of a bucket to its label. */
+/** Stacked bars. `series` maps each field of a bucket to its label, in the plural. */
 export function chart(buckets, series) {
   const names = Object.keys(series);
   const peak = Math.max(...buckets.map((bucket) => names.reduce((sum, name) => sum + bucket[name], 0)));
   const unit = 2 * 10 ** Math.max(0, Math.floor(Math.log10(peak / 2)));
   const top = Math.max(2, Math.ceil(peak / unit) * unit);
-  const total = (name) => number(buckets.reduce((sum, bucket) => sum + bucket[name], 0));
+  const total = (name) => buckets.reduce((sum, bucket) => sum + bucket[name], 0);
+  const label = (name, value) => (value === 1 ? series[name].replace(/ies$/, "y").replace(/s$/, "") : series[name]);
+  const words = (name, value) => `${number(value)} ${label(name, value)}`;
   const column = (bucket, index) => {
-    const hint = `${clockTime(bucket.at)}: ${names.map((name) => `${number(bucket[name])} ${series[name]}`).join(", ")}`;
+    const hint = `${clockTime(bucket.at)}: ${names.map((name) => words(name, bucket[name])).join(", ")}`;
     let y = 100;
     const bars = names.filter((name) => bucket[name]).map((name) => {
       const height = Math.max(1, (100 * bucket[name]) / top);
@@ -145,18 +147,23 @@ export function chart(buckets, series) {
     });
     return [bars, h("rect.hover", { x: index * 10, width: 10, y: 0, height: 100 }, h("title", hint))];
   };
-  const summary = names.map((name) => `${total(name)} ${series[name]}`).join(", ");
+  const summary = names.map((name) => words(name, total(name))).join(", ");
   return h("div.chart",
-    h("div.legend", names.map((name) => h("span", h("i", { class: name }), h("strong", total(name)), ` ${series[name]}`))),
+    h("div.legend", names.map((name) =>
+      h("span", h("i", { class: name }), h("strong", number(total(name))), ` ${label(name, total(name))}`))),
     h("div.y", [top, top / 2, 0].map((value) => h("span", compact(value)))),
     h("svg", { viewBox: `0 0 ${buckets.length * 10} 100`, preserveAspectRatio: "none", role: "img", "aria-label": summary },
       buckets.map(column)),
     h("div.x", [clockTime(buckets[0].at), clockTime(buckets[buckets.length / 2].at), "now"].map((at) => h("span", at))));
 }
 
-export const charts = (buckets) =>
-  h("div.columns", { "data-key": "charts" },
-    card("Throughput", chart(buckets, { success: "succeeded", skipped: "skipped" })),
-    card("Failures", chart(buckets, { failed: "failed records", retries: "page retries" })));
+/** Jobs with no source settle no records, so where only they have run, throughput is in pages. */
+export function charts(buckets) {
+  const any = (name) => buckets.some((bucket) => bucket[name] > 0);
+  const inPages = any("pages") && !["success", "skipped", "failed"].some(any);
+  return h("div.columns", { "data-key": "charts" },
+    card("Throughput", chart(buckets, inPages ? { pages: "pages" } : { success: "succeeded", skipped: "skipped" })),
+    card("Failures", chart(buckets, { failed: "failed records", retries: "page retries", failed_runs: "failed runs" })));
+}
 
 export const windowTabs = (base, query) => tabs(base, query, "hours", { "1h": "", "6h": "6", "24h": "24" });

@@ -69,7 +69,7 @@ export async function jobPage({ id, query }) {
     heading([id, jobBadge(job)], definition.description, windowTabs(path`#/jobs/${id}`, query), jobSwitch(job),
       startButton(job, "primary")),
     h("section.alerts", nearLimits(job, usage).map((warning) => alert(warning))),
-    usage && costs(usage, definition),
+    usage && costs(usage, definition, buckets),
     charts(buckets),
     h("div.split", { "data-key": "about" },
       card("Recent runs", rows.length ? runTable(rows) : empty("No runs yet", `Press Start, or run \`orchestrator start ${id}\`.`),
@@ -88,7 +88,7 @@ export async function jobPage({ id, query }) {
   ];
 }
 
-function costs(usage, { budget, timeout }) {
+function costs(usage, { budget, timeout, source }, buckets) {
   const within = (limit, show = number) => (limit === null ? "no budget" : `budget ${show(limit)}`);
   return h("div.stats", { "data-key": "costs" },
     stat("Pages", number(usage.pages), `${number(usage.retries)} retried`),
@@ -96,5 +96,7 @@ function costs(usage, { budget, timeout }) {
     stat("Longest page", duration(usage.max_seconds), `timeout ${duration(timeout)}`),
     stat("Queries a page", number(usage.queries / usage.pages), within(budget.queries)),
     stat("Rows a page", number(usage.rows_written / usage.pages), within(budget.rows)),
-    stat("Succeeded", number(usage.success), `${count(usage.failed, "record")} failed`));
+    source
+      ? stat("Succeeded", number(usage.success), `${count(usage.failed, "record")} failed`)
+      : stat("Failed runs", number(buckets.reduce((sum, bucket) => sum + bucket.failed_runs, 0))));
 }

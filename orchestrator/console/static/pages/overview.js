@@ -24,7 +24,7 @@ export async function overviewPage({ query }) {
 
 function nextStep({ kind, job, run_id, schedule }) {
   const button = (href, label) => h("a.button", { href }, label);
-  if (run_id) return button(runHref(run_id), "Open latest");
+  if (run_id) return button(runHref(run_id), kind === "failed" ? "Open latest" : "Open");
   if (kind === "job_paused") return jobSwitch({ job, paused: true });
   if (job) return button(withQuery("#/runs", { job, state: "running" }), "Show runs");
   if (schedule) return button(path`#/schedules/${schedule}`, "Open");

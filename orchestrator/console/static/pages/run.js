@@ -152,7 +152,7 @@ const laneTable = (lanes) =>
     State: ({ state }) => badge(state),
     ">Page": ({ step, page }) => (step === "finish" ? "Finish" : number(page)),
     ">Attempt": ({ attempt }) => attempt,
-    Where: laneDetail,
+    Detail: laneDetail,
   });
 
 const errorTable = (errors) =>
