@@ -1,15 +1,18 @@
 """Whether a service can do its work, and if not, why."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from orchestrator.durations import in_words
+from orchestrator.errors import Unavailable
 from orchestrator.jobs.text import clean
 from orchestrator.runtime import Runtime
 from orchestrator.store.diagnosis import ping
+from orchestrator.store.migrate import check_schema
 
 T = TypeVar("T")
 
@@ -60,7 +63,7 @@ class Readiness:
         self._probes = Shared(self._probe)
 
     async def problems(self) -> dict[str, str]:
-        """Empty when ready. The keys are `postgresql`, `kafka`, `process` and the names of loops."""
+        """Empty when ready. The keys are `postgresql`, `kafka`, `schema`, `process` and the names of loops."""
         health = self._runtime.health
         try:
             problems = dict(await self._probes.answer())
@@ -86,5 +89,16 @@ class Readiness:
         probes = {"postgresql": probe(lambda: ping(runtime.database))}
         if runtime.settings.kafka_servers:
             probes["kafka"] = probe(runtime.bus.check)
+        if not self._has_loops:  # A service with loops waits for the schema before it begins them.
+            probes["schema"] = self._missing_schema()
         failures = await asyncio.gather(*probes.values())
         return {name: failure for name, failure in zip(probes, failures, strict=True) if failure}
+
+    async def _missing_schema(self) -> str | None:
+        """An outage is the other probe's to report, and a newer schema is usual during an upgrade."""
+        with contextlib.suppress(Exception):
+            try:
+                await asyncio.wait_for(check_schema(self._runtime.database), PROBE_TIMEOUT)
+            except Unavailable as error:
+                return str(error)
+        return None

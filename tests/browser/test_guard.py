@@ -112,8 +112,9 @@ async def test_the_command_serves_before_the_schema_exists_and_stops_on_a_signal
         process = processes.start("console", "--port", 0)
         url = (await process.logged(r"http://127\.0\.0\.1:\d+"))[0]
         async with httpx2.AsyncClient(timeout=60, trust_env=False) as http:
-            reply = await http.get(f"{url}/api/runs")
-        assert (reply.status_code, "orchestrator migrate" in reply.text) == (503, True)
+            for path in ("api/runs", "readyz"):
+                reply = await http.get(f"{url}/{path}")
+                assert (reply.status_code, "orchestrator migrate" in reply.text) == (503, True), path
         assert await process.stop() == 0
         assert "Traceback" not in process.output
 

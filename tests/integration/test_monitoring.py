@@ -216,7 +216,7 @@ async def lost(url):
     return all(metrics.get(key) == 0 for key in down) and metrics
 
 
-async def test_a_stuck_or_waiting_loop_and_a_shutdown_are_not_ready(settings):
+async def test_a_stuck_or_waiting_loop_and_a_shutdown_are_not_ready(settings, database):
     async with open_runtime(settings, "test") as runtime:
         readiness = Readiness(runtime, has_loops=False)
 
