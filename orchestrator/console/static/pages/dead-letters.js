@@ -17,7 +17,7 @@ function buttons({ id, state, replayable }) {
 
 function subject({ kind, job, subscriber, page }) {
   const owner = subscriber ?? job;
-  return capital(kind) + (page === null ? "" : ` ${page}`) + (owner ? ` of ${owner}` : "");
+  return capital(kind) + (kind === "page" && page !== null ? ` ${page}` : "") + (owner ? ` of ${owner}` : "");
 }
 
 export const letterTable = (letters) =>
