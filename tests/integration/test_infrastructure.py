@@ -10,14 +10,19 @@ from pathlib import Path
 import asyncpg
 import orjson
 import pytest
+import uvloop
+from aiokafka.errors import KafkaConnectionError
+from aiokafka.protocol.metadata import MetadataRequest
 from confluent_kafka.admin import AclBinding, AdminClient, NewTopic
 
-from orchestrator import App, Ids, Page, RetryableError, Table
+from orchestrator import App, Ids, Page, RetryableError, Settings, Table
 from orchestrator.bus.base import COMMANDS, DEAD_LETTER, FIXED_TOPICS, HEARTBEAT, STATUS, BusUnavailable
 from orchestrator.bus.kafka import KafkaBus, group
+from orchestrator.bus.kafka.cluster import Cluster
 from orchestrator.core.retention import Sweep
 from orchestrator.monitoring.checkup import check_deployment
 from orchestrator.monitoring.readiness import probe
+from orchestrator.runtime import Health, patiently
 from orchestrator.services import open_runtime
 from orchestrator.store import migrate as migrations
 from orchestrator.store.database import Database
@@ -125,18 +130,22 @@ def guarded_kafka(certificate):
         yield kafka
 
 
-async def test_sasl_ssl_with_an_administrators_topics_and_only_the_documented_rights(
-    settings, guarded_kafka, certificate
-):
-    settings = replace(
+def with_scram(settings, kafka, certificate):
+    return replace(
         settings,
-        kafka_servers=guarded_kafka.servers_for("SAFE"),
+        kafka_servers=kafka.servers_for("SAFE"),
         kafka_security_protocol="SASL_SSL",
         kafka_ca_file=str(certificate / "cert"),
         kafka_sasl_mechanism="SCRAM-SHA-512",
         kafka_username="app",
         kafka_password="hunter2",
     )
+
+
+async def test_sasl_ssl_with_an_administrators_topics_and_only_the_documented_rights(
+    settings, guarded_kafka, certificate
+):
+    settings = with_scram(settings, guarded_kafka, certificate)
     admin = AdminClient({"bootstrap.servers": guarded_kafka.servers})
     rights = [("TOPIC", "READ"), ("TOPIC", "WRITE"), ("GROUP", "READ")]
     prefix = f"{settings.namespace}."
@@ -157,6 +166,17 @@ async def test_sasl_ssl_with_an_administrators_topics_and_only_the_documented_ri
         await until(visible)
         await run_everything(settings)
         assert len(await bus.end_offsets(STATUS)) == 3
+
+
+async def test_a_consumer_without_the_right_to_its_group_says_so(settings, guarded_kafka, certificate, caplog):
+    admin = AdminClient({"bootstrap.servers": guarded_kafka.servers})
+    grant = AclBinding("TOPIC", f"{settings.namespace}.", "PREFIXED", "User:app", "*", "ALL", "ALLOW")
+    admin.create_acls([grant])[grant].result()
+    async with KafkaBus(with_scram(settings, guarded_kafka, certificate)) as bus:
+        await patiently(Health(), "test", lambda: bus.create_topics([COMMANDS]))
+        async with bus.consume([COMMANDS], group="core", start="earliest"):
+            [said, *_] = await until(lambda: [r for r in caplog.records if r.name.startswith("orchestrator.bus")], 60)
+    assert f"denies access to the group {settings.namespace}.core" in said.getMessage()
 
 
 async def test_a_token_hook_beside_the_app_and_a_client_certificate_log_in(
@@ -200,6 +220,20 @@ async def test_an_offset_commit_that_fails_after_its_timeout_logs_no_error(
             proxy.resume()
     gc.collect()
     assert "never retrieved" not in caplog.text
+
+
+def test_a_request_just_after_its_connection_was_reset_fails_as_an_outage(namespace, kafka_servers):
+    async def request():
+        cluster = Cluster(Settings(kafka_servers=kafka_servers, namespace=namespace))
+        async with cluster.connect([]) as client:
+            [connection] = client._conns.values()
+            connection._writer.transport.abort()
+            await asyncio.sleep(0)  # The socket is closed now, and aiokafka's reader has yet to notice.
+            with pytest.raises(KafkaConnectionError):
+                await connection.send(MetadataRequest([]))
+        await cluster.closed()
+
+    uvloop.run(request())  # The services' loop.
 
 
 async def test_topics_get_three_replicas_while_a_broker_is_down_and_the_doctor_names_unsafe_ones(settings):

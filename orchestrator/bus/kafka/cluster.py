@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio
 from aiokafka.client import AIOKafkaClient
-from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.conn import AIOKafkaConnection, CloseReason, collect_hosts, create_conn
 from aiokafka.errors import KafkaError, UnknownTopicOrPartitionError
 from aiokafka.protocol.metadata import MetadataRequest
 
@@ -24,6 +24,18 @@ FAILURES = (KafkaError, OSError)
 """What a broker or the network can cause. `TimeoutError` is an `OSError`."""
 
 _CLIENT_ID = "heartbeat-orchestrator"
+_send = AIOKafkaConnection.send
+
+
+def _send_unless_closed(connection: Any, request: Any, expect_response: bool = True) -> Any:
+    """A write to a socket that was just reset is a RuntimeError on uvloop, which nothing takes for an outage."""
+    if connection._writer is not None and connection._writer.is_closing():
+        connection.close(reason=CloseReason.CONNECTION_BROKEN)
+    return _send(connection, request, expect_response)
+
+
+# On the class, since aiokafka opens connections and sends on them before we can reach them.
+AIOKafkaConnection.send = _send_unless_closed
 
 
 class Cluster:

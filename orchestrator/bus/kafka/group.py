@@ -8,9 +8,10 @@ from typing import Any
 from aiokafka.abc import ConsumerRebalanceListener
 from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.consumer.subscription_state import SubscriptionState
+from aiokafka.errors import GroupAuthorizationFailedError
 from aiokafka.structs import OffsetAndMetadata, TopicPartition
 
-from orchestrator.bus.base import Partition
+from orchestrator.bus.base import BusUnavailable, Partition
 from orchestrator.bus.kafka.cluster import FAILURES, Cluster
 
 _OFFSETS_TIMEOUT = 5.0
@@ -27,6 +28,7 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._changed = changed
         self._topics = {cluster.name(topic): topic for topic in topics}
         self._state = SubscriptionState()
+        self._state.register_fetch_waiters(set())  # The coordinator cannot report an error without them.
         self._state.subscribe(set(self._topics), listener=self)
         self._coordinator = GroupCoordinator(
             client,
@@ -57,7 +59,12 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
 
     def check(self) -> None:
         """Raises whatever has stopped the member."""
-        self._coordinator.check_errors()
+        try:
+            self._coordinator.check_errors()
+        except GroupAuthorizationFailedError:
+            raise BusUnavailable(
+                f"Kafka denies access to the group {self._coordinator.group_id}. Ask its administrator to grant it."
+            ) from None
 
     async def stored(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
         keys = {self._key(partition): partition for partition in partitions}
