@@ -1,5 +1,6 @@
 """The `orchestrator` command. A subcommand's module is imported only when it runs, so that `--help` is quick."""
 
+import gc
 import importlib
 import sys
 from typing import NoReturn
@@ -56,6 +57,7 @@ def cli() -> None:
 
 def main() -> None:
     """Every mistake ends in one line. A fault in our code or the user's keeps its traceback."""
+    gc.set_threshold(100_000)  # Imports leave little garbage. A service sets its own threshold.
     try:
         sys.exit(cli(prog_name="orchestrator", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

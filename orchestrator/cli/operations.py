@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import errno
 import functools
+import gc
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime
@@ -43,6 +44,7 @@ def with_client(operation: Callable[..., Awaitable[None]]) -> Callable[..., None
 
     @functools.wraps(operation)
     def callback(**arguments: Any) -> None:
+        gc.freeze()  # Spares the exit a collection of everything that was imported.
         asyncio.run(connected(**arguments))
 
     return callback

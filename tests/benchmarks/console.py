@@ -3,13 +3,15 @@
     python -m tests.benchmarks.console [--scale 0.1] [--plans]
 
 At scale 1 the history is a million runs and ten million record errors. A page's time is that of the API calls it makes,
-sent as the browser sends them. A command's time includes starting Python. It exits with 1 if a median is too slow.
+sent as the browser sends them. A command's time includes starting Python, with the bytecode that an installed wheel
+has. It exits with 1 if a median is too slow.
 """
 
 import argparse
 import asyncio
 import functools
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -93,6 +95,7 @@ def requests(first: str, live: str) -> dict[str, list[list[str]]]:
     lists = [f"runs?{query}" for query in (*run_filters, f"parent_id={first}", f"parent_id={live}", f"before={first}")]
     lists += [f"dead-letters?{query}" for query in ("", "state=all", "kind=command", "job=job_0", "state=all&job=none")]
     lists += [f"runs/{first}/errors", f"runs/{first}/causes", "commands/command-500", "jobs", "schedules"]
+    lists += ["search?text=0123abcd"]
     return {
         "page: overview": [["overview", "throughput"]],
         "page: overview, 24h": [["overview", "throughput?hours=24"]],
@@ -137,18 +140,19 @@ async def report(name: str, attempt, limit: int = LIMIT_MS, pause: float = 0) ->
     return median <= limit
 
 
-async def measure(settings: Settings, url: str, commands: bool) -> bool:
+async def measure(settings: Settings, url: str, folder: Path, commands: bool) -> bool:
+    # A clone may have no bytecode, and each command would then compile our sources again.
+    variables = environment(settings) | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
     async with httpx2.AsyncClient(base_url=f"{url}/api", timeout=60, trust_env=False) as http:
 
         async def send(rounds: list[list[str]]) -> None:
             for addresses in rounds:
                 for reply in await asyncio.gather(*map(http.get, addresses)):
-                    reply.raise_for_status()
+                    if not (reply.status_code == 404 and reply.url.path == "/api/search"):  # A miss is its worst case.
+                        reply.raise_for_status()
 
         async def command(arguments: str) -> None:
-            subprocess.run(
-                [*ORCHESTRATOR, *arguments.split()], env=environment(settings), check=True, capture_output=True
-            )
+            subprocess.run([*ORCHESTRATOR, *arguments.split()], env=variables, check=True, capture_output=True)
 
         first = (await http.get("commands/command-1")).json()["run_id"]
         live = (await http.get("runs?state=running")).json()[0]["run_id"]
@@ -159,10 +163,13 @@ async def measure(settings: Settings, url: str, commands: bool) -> bool:
         # The pause outlasts the time for which a scrape's figures are kept.
         results.append(await report("scrape", functools.partial(send, [[f"{url}/metrics"]]), pause=1.1))
         lists = ["runs list", "runs list --state failed --json", "runs show command-1", "runs errors command-1"]
-        lists += ["jobs list", "dead-letters list", "schedules list"]
+        lists += [f"runs show {live}", "jobs list", "dead-letters list", "schedules list"]
         for arguments in ["--help", *lists] if commands else []:
+            await command(arguments)
             limit = HELP_LIMIT_MS if arguments == "--help" else LIMIT_MS
-            results.append(await report(f"cli: {arguments}", functools.partial(command, arguments), limit))
+            name = f"cli: {arguments.replace(live, 'LIVE')}"
+            results.append(await report(name, functools.partial(command, arguments), limit))
+        print("Load average: {:.1f}, {:.1f}, {:.1f}".format(*os.getloadavg()))
         return all(results)
 
 
@@ -198,7 +205,7 @@ async def main(server: LocalPostgres, folder: Path, options: argparse.Namespace)
         server.restart()
     with Processes(settings, folder) as processes:
         url = (await processes.start("console", "--port", 0).logged(r"http://127\.0\.0\.1:\d+"))[0]
-        in_time = await measure(settings, url, commands=not options.plans)
+        in_time = await measure(settings, url, folder, commands=not options.plans)
     if options.plans:
         print_plans((server.cluster.data.parent / "postgres.log").read_text())
     return in_time
