@@ -138,7 +138,8 @@ def _ends(e: Evidence) -> Iterator[str]:
 def _statuses(e: Evidence) -> Iterator[str]:
     first: dict[int, dict] = {}
     for status in e.statuses:
-        if first.setdefault(status["sequence"], status) != status:
+        original = first.setdefault(status["sequence"], status)
+        if original != status and not _answers_a_duplicate(status, original):
             yield f"Status events: two differ under one sequence: {first[status['sequence']]} and {status}"
     if e.run["finished_at"] is None:
         return
@@ -153,6 +154,15 @@ def _statuses(e: Evidence) -> Iterator[str]:
     for name in _COUNTERS:
         if (counts := [event[name] for event in events]) != sorted(counts):
             yield f"Status events: {name} went backwards: {counts}"
+
+
+def _answers_a_duplicate(repeat: dict, original: dict) -> bool:
+    """It has the run's numbers of that moment, which a commit without an event may have advanced."""
+    advanced = {name: max(repeat[name], original[name]) for name in _COUNTERS}
+    if original["total"] is None:
+        advanced["total"] = repeat["total"]
+    may_advance = original["command_id"] is not None and original["phase"] not in FINAL_PHASES
+    return may_advance and repeat == original | advanced
 
 
 def _commits_once(e: Evidence) -> Iterator[str]:

@@ -33,6 +33,23 @@ async def test_topics_are_deleted_and_offsets_rewound(deployment):
     await check(deployment)
 
 
+async def test_a_start_comes_again_between_the_plan_and_the_first_page(deployment):
+    await deployment.up()
+    id = await deployment.start("table", by_command=True, script={"1": "hold"})
+    await deployment.until(deployment.calls, "the first page")
+    [command] = await asyncio.to_thread(deployment.topics.read, "commands")
+    deployment.topics.send("commands", command)
+
+    async def answered() -> list[dict]:
+        statuses = await asyncio.to_thread(deployment.topics.read, "status")
+        return statuses if len(statuses) > 1 else []
+
+    original, repeat = await deployment.until(answered, f"the second answer to {id}")
+    assert repeat == original | {"total": 20}
+    deployment.release()
+    await check(deployment)
+
+
 async def test_every_message_comes_twice_while_workers_join_and_leave(deployment):
     deployment.twice = deployment.scheduled = True
     *_, leaving = await deployment.up(cores=2)
