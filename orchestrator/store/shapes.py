@@ -25,6 +25,8 @@ class Shape:
     sql_name: str
     columns: dict[str, Column]
     unique: list[frozenset[str]]
+    has_hooks: bool
+    """Triggers, foreign keys or rules."""
 
     def column(self, name: str) -> Column:
         if name not in self.columns:
@@ -72,7 +74,9 @@ async def read_shape(connection: Connection, name: str) -> Shape:
         sql_name,
     )
     by_name = {row[0]: Column(row[1], row[2], row[3], row[4]) for row in columns}
-    return Shape(name, sql_name, by_name, [frozenset(row[0]) for row in indexes])
+    hooks = "SELECT relhastriggers OR relhasrules FROM pg_class WHERE oid = to_regclass($1)"
+    has_hooks = await connection.fetchval(hooks, sql_name)
+    return Shape(name, sql_name, by_name, [frozenset(row[0]) for row in indexes], has_hooks)
 
 
 class Shapes:
@@ -85,6 +89,9 @@ class Shapes:
         if name not in self._known:
             self._known[name] = await read_shape(connection, name)
         return self._known[name]
+
+    def known(self, name: str) -> Shape | None:
+        return self._known.get(name)
 
     def clear(self) -> None:
         self._known.clear()

@@ -9,6 +9,7 @@ from orchestrator.errors import InvalidInput
 from orchestrator.jobs.outcomes import Outcome
 from orchestrator.jobs.staging import NOBODY, Write
 from orchestrator.store.database import Database, Queries
+from orchestrator.store.joined import joined
 from orchestrator.store.shapes import Shapes
 from orchestrator.store.table_writes import BadRow, write_rows
 
@@ -37,8 +38,10 @@ class StagedWrites:
         self.refused: dict[Any, Outcome] = {}
         self.statements = 0
 
-    async def commit(self, then: Callable[[Queries], Awaitable[T]]) -> T:
+    async def commit(self, then: Callable[[Queries], Awaitable[T]], *, may_join: bool = False) -> T:
         """`then` runs last in the same transaction. It may be called again after a rollback.
+
+        `may_join` says that it is one plain SELECT unless a record is refused, so that it can carry the write.
 
         The first try takes no savepoints. The second halves each write that is refused. If COMMIT itself is then
         refused, a deferred constraint is at fault, and the third begins by finding the records that break it.
@@ -46,6 +49,9 @@ class StagedWrites:
         level, may_nest = 0, any(write.kind == "write" for write in self._writes)
         while True:
             try:
+                if may_join and not level and (statement := joined(self._database, self._shapes, self._writes)):
+                    self.statements += 1
+                    return await then(statement)
                 async with self._database.transaction(may_idle=True, may_nest=may_nest) as queries:
                     if level:
                         await queries.connection.execute("SAVEPOINT good")

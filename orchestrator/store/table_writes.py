@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError, to_json
 
@@ -21,26 +21,38 @@ class BadRow(InvalidInput):
     """Some row cannot be sent. Like a refusal by the database, it is narrowed down to its record."""
 
 
+class Statement(NamedTuple):
+    sql: str
+    arrays: list[list[Any]]
+    positions: list[int]
+    by_row: bool
+
+
 async def write_rows(connection: Connection, shape: Shape, write: Write) -> list[int]:
     """Returns the positions of an update's rows that matched nothing."""
     unmatched: list[int] = []
-    for positions in _statements(write):
-        rows = [write.rows[position] for position in positions]
+    for sql, arrays, positions, by_row in statements(shape, write):
+        if by_row:
+            await connection.executemany(sql, zip(*arrays, strict=True))
+        status = "" if by_row else await connection.execute(sql, *arrays)
+        if write.kind == "update" and not (status == f"UPDATE {len(positions)}" and shape.is_unique(write.key)):
+            rows = [write.rows[position] for position in positions]
+            unmatched += [positions[number - 1] for number in await _absent(connection, shape, write.key, rows)]
+    return unmatched
+
+
+def statements(shape: Shape, write: Write) -> Iterator[Statement]:
+    for positions in _groups(write):
+        rows = list(map(write.rows.__getitem__, positions))
         names = list(rows[0])
         if not names or (write.kind == "update" and set(names) == set(write.key)):
             raise BadRow(f"A row for {shape.name} has no column to write.")
         by_row = any(shape.column(name).category == "A" for name in names)  # unnest would flatten an array
         source, arrays = _source(shape, names, rows, by_row)
-        sql = _sql(shape, write, names, source)
-        if by_row:
-            await connection.executemany(sql, zip(*arrays, strict=True))
-        status = "" if by_row else await connection.execute(sql, *arrays)
-        if write.kind == "update" and not (status == f"UPDATE {len(rows)}" and shape.is_unique(write.key)):
-            unmatched += [positions[number - 1] for number in await _absent(connection, shape, write.key, rows)]
-    return unmatched
+        yield Statement(_sql(shape, write, names, source), arrays, positions, by_row)
 
 
-def _statements(write: Write) -> Iterator[list[int]]:
+def _groups(write: Write) -> Iterator[list[int]]:
     """Groups the rows so that each group has the same columns and no key twice. A later row still wins."""
     rows, positions = write.rows, list(range(len(write.rows)))
     rounds = [positions]

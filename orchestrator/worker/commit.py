@@ -16,6 +16,7 @@ from orchestrator.jobs.staging import NOBODY
 from orchestrator.store import lanes, record_errors
 from orchestrator.store.database import Queries, is_transient
 from orchestrator.store.dead_letters import add_dead_letter
+from orchestrator.store.joined import Joined
 from orchestrator.store.lanes import Fenced
 from orchestrator.store.runs import get_run
 from orchestrator.store.staged import StagedWrites, WritesRefused
@@ -112,7 +113,7 @@ class Commit:
 
         async def finish(queries: Queries) -> Committed:
             nonlocal reached_ours
-            reached_ours = True
+            reached_ours = not isinstance(queries, Joined)
             final = replace(result, outcomes=result.outcomes | staged.refused) if staged.refused else result
             for batch in _batches([run for owner, run in children if final.keeps_rows_of(owner)]):
                 await insert_runs(queries, batch)
@@ -129,7 +130,8 @@ class Commit:
         try:
             async with asyncio.timeout(station.job.timeout + database.settings.database_timeout) as limit:
                 if not station.foreign:
-                    return await staged.commit(finish)
+                    is_plain = not (children or result.outcomes or result.error or self._decide(result).ledger)
+                    return await staged.commit(finish, may_join=is_plain)
                 await staged.commit(check_fence)
         except (Fenced, WritesRefused):
             raise

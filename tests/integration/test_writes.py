@@ -205,3 +205,20 @@ async def test_a_replay_sees_that_the_table_was_altered(settings):
         run = await e.run(big, ids=[1, 2**40])
         await e.sql("ALTER TABLE t ALTER id TYPE bigint")
         assert (run.failed, (await e.client.wait(await e.client.replay(run))).success) == (1, 1)
+
+
+async def test_a_lone_write_shares_a_statement_with_its_checkpoint_and_still_fails_by_record(settings):
+    app = App()
+
+    @app.job(source=Ids(key="account_id"), page_size=2)
+    async def job(page: Page):
+        page.update("score", [{"account_id": id, "value": -1 if id == 6 else page.number} for id in page.records])
+
+    async with engine(settings, app) as e:
+        await e.sql(f"{SCHEMA}; INSERT INTO score SELECT i, 0 FROM generate_series(1, 10) i WHERE i <> 8")
+        run = await e.run(job, ids=range(1, 11))
+        errors = {error.key: error.message for error in await e.client.errors(run)}
+        assert (run.success, set(errors), errors["8"]) == (8, {"6", "8"}, "No row of score has account_id = 8")
+        assert await e.sql("SELECT array_agg(value ORDER BY account_id) FROM score") == [([1, 1, 2, 2, 3, 0, 4, 5, 5],)]
+        same_commit = f"SELECT account_id FROM score s, {settings.namespace}.runs r WHERE s.xmin = r.xmin ORDER BY 1"
+        assert await e.sql(same_commit) == [(9,), (10,)]

@@ -223,6 +223,15 @@ BEGIN
     RETURN halted;
 END $$;
 
+-- Undoes a statement in which an update found fewer rows than it was given.
+CREATE FUNCTION ns.all_written(written bigint, given bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF written <> given THEN
+        RAISE 'Wrote % of % rows', written, given USING ERRCODE = 'no_data_found';
+    END IF;
+    RETURN true;
+END $$;
+
 -- The finish step takes over lane 0 once every lane is done.
 CREATE FUNCTION ns.open_finish(run_ids uuid[]) RETURNS void LANGUAGE sql AS $$
     UPDATE ns.runs SET open_lanes = 1 WHERE id = ANY (run_ids);
