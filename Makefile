@@ -8,6 +8,7 @@ INSTALL := PIP_CONSTRAINT=constraints.txt $(BIN)/python -m pip install --quiet -
 
 # Pass options to pytest like this: make test ARGS="tests/unit -k retry"
 test: lint
+	$(BIN)/python -m compileall -q orchestrator events  # for the many subprocesses, where Python may not cache
 	$(BIN)/python -m tests.servers
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 

@@ -11,7 +11,7 @@ from orchestrator.bus.base import Bus
 from orchestrator.errors import Unavailable
 from orchestrator.jobs.text import clean
 from orchestrator.settings import Settings
-from orchestrator.store.database import Database, is_transient
+from orchestrator.store.database import Database, is_lost_connection, is_transient
 
 T = TypeVar("T")
 log = logging.getLogger("orchestrator")
@@ -54,7 +54,9 @@ class Health:
     _logged: dict[str, float] = field(default_factory=dict)
 
     def trouble(self, name: str, error: BaseException) -> None:
-        cause = clean(str(error) or "no answer in time", 500)
+        cause = (
+            "the connection was lost" if is_lost_connection(error) else clean(str(error) or "no answer in time", 500)
+        )
         reason = cause if isinstance(error, Unavailable) else f"PostgreSQL is not available: {cause}"
         self.waiting[name], now = reason, time.monotonic()
         if now - self._logged.get(reason, -_REMIND_EVERY) >= _REMIND_EVERY:  # One line for all the loops it stops.

@@ -35,6 +35,9 @@ class JobInfo:
 
 
 async def register_job(queries: Queries, name: str, queue: str, definition: dict[str, Any]) -> None:
+    """A parameter that was ever secret stays so, since old runs still hold its value."""
+    former = await queries.fetchval("SELECT definition -> 'secret_params' FROM ns.jobs WHERE name = $1", name)
+    definition = definition | {"secret_params": sorted({*definition.get("secret_params", ()), *(former or ())})}
     await queries.execute(
         """
         INSERT INTO ns.jobs (name, queue, definition) VALUES ($1, $2, $3::text::json)

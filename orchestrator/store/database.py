@@ -26,6 +26,10 @@ _OUTAGES = (
     asyncpg.InsufficientResourcesError,
     asyncpg.ReadOnlySQLTransactionError,  # a primary that a failover has demoted
     asyncpg.IdleInTransactionSessionTimeoutError,
+)
+_LOST = (
+    ConnectionResetError,
+    asyncpg.ConnectionDoesNotExistError,
     asyncpg.InternalClientError,  # the server's goodbye arrived between two statements
 )
 
@@ -35,8 +39,12 @@ _BY_INDEX = "; SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
 
 def is_outage(error: BaseException) -> bool:
     """Whether the server, not the statement, is at fault. The statement may or may not have taken effect."""
-    lost_connection = type(error) is asyncpg.InterfaceError and "closed" in str(error)
-    return lost_connection or isinstance(error, _OUTAGES)
+    return is_lost_connection(error) or isinstance(error, _OUTAGES)
+
+
+def is_lost_connection(error: BaseException) -> bool:
+    closed = type(error) is asyncpg.InterfaceError and "closed" in str(error)
+    return closed or type(error) is ConnectionError or isinstance(error, _LOST)
 
 
 def is_transient(error: BaseException) -> bool:

@@ -58,7 +58,7 @@ def _wait(settlement: Settlement, job: Job[..., Any], at: Position, outcome: Out
     delay = outcome.after or 0
     if outcome.kind == "retry" or outcome.announce:
         delay = job.retry.backoff(at.attempt) if outcome.after is None else outcome.after
-        spent = f"attempt {at.attempt} of {job.retry.attempts} failed" if outcome.kind == "retry" else "is waiting"
+        spent = f"attempt {at.attempt} of {job.retry.attempts} failed" if outcome.kind == "retry" else "waiting"
         settlement.phase = "Retrying"
         settlement.message = f"{what} {spent}, next try in {in_words(delay)}: {outcome.message}"
         settlement.ledger = settlement.ledger or Ledger()

@@ -5,9 +5,11 @@ import asyncio
 import asyncpg
 import pytest
 from orchestrator_events import Continuation, DeadLetter, JobStatus
+from pydantic import BaseModel, SecretStr
 
 from orchestrator import App, Conflict, Ids, InvalidInput, Page, RetryableError, Table, UnknownJob
 from tests.engine import QUICK, engine
+from tests.waiting import until
 
 ACCOUNTS = """
 CREATE TABLE account (id int PRIMARY KEY, name text NOT NULL, industry text, touched int NOT NULL DEFAULT 0);
@@ -106,3 +108,23 @@ async def test_a_start_belongs_to_the_callers_transaction(settings):
         await connection.close()
         assert (await e.client.wait(run)).success == 1
         assert len(await e.client.runs()) == 1
+
+
+async def test_a_secret_stays_masked_after_a_deploy_drops_its_field(settings):
+    class Login(BaseModel):
+        pin: SecretStr
+
+    async def before(page: Page[None, Login]): ...
+
+    async def after(page: Page): ...
+
+    old, new = App(), App()
+    old.job(name="job")(before)
+    new.job(name="job")(after)
+    async with engine(settings, old) as e:
+        run = await e.run("job", {"pin": "4711"})
+    async with engine(settings, new) as e:
+        await until(lambda: e.sql(f"SELECT 1 FROM {settings.namespace}.workers"))
+        params = (await e.client.get(run)).params
+    assert list(params) == ["pin"]
+    assert params["pin"] != "4711"
