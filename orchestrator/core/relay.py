@@ -1,7 +1,7 @@
 """Publishes the outbox in order, and deletes exactly what the bus has acknowledged."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from orchestrator.bus.base import DEAD_LETTER, STATUS, BusUnavailable, work_topic
@@ -14,6 +14,7 @@ from orchestrator.store.catalog import Catalog
 from orchestrator.store.database import Session
 
 _STATUS_POLL = 0.05
+_STREAM_AFTER, _STREAM_LINGER = 5, 0.2
 _WORK_POLL = 0.5
 _UNHEARD_WORK_POLL = 0.025  # PgBouncer passes no notifications.
 _DEAD_LETTER_POLL = 0.25
@@ -27,6 +28,7 @@ class Relay:
         self._sessions = {kind: Session(runtime.database) for kind in ("work", "status", "dead-letter")}
         self._work_alarm = Alarm()
         self._listening: object = None
+        self._busy_passes: Counter[str] = Counter()
 
     async def run(self) -> None:
         repeat, pgbouncer = self._runtime.repeat, self._runtime.settings.pgbouncer
@@ -34,7 +36,7 @@ class Relay:
             repeat(
                 "relay of work", self._relay_work, _UNHEARD_WORK_POLL if pgbouncer else _WORK_POLL, self._work_alarm
             ),
-            repeat("relay of status", lambda: self._relay("status"), _STATUS_POLL),
+            repeat("relay of status", self._relay_status, _STATUS_POLL),
             repeat("relay of dead letters", lambda: self._relay("dead-letter"), _DEAD_LETTER_POLL),
         )
 
@@ -54,11 +56,19 @@ class Relay:
                 self._listening = connection
         return await self._relay("work")
 
+    async def _relay_status(self) -> bool:
+        """A steady stream goes in fewer and larger batches, since a request costs far more than an event."""
+        more = await self._relay("status")
+        if not more and self._busy_passes["status"] >= _STREAM_AFTER:
+            await asyncio.sleep(_STREAM_LINGER)
+        return more
+
     async def _relay(self, kind: outbox.Kind) -> bool:
         if not self._leader.leads:
             return False
         session, bus = self._sessions[kind], self._runtime.bus
         ids, events, more = await outbox.read_outbox(session, kind)
+        self._busy_passes[kind] = self._busy_passes[kind] + 1 if ids else 0
         if not ids:
             return False
         try:

@@ -94,6 +94,9 @@ class Database(Queries):
         self.settings = settings
         self.namespace = settings.namespace
         self.application_name = name
+        self.writers = asyncio.Semaphore(max(1, settings.database_connections - 1))
+        """Staged writes leave one connection to reads. Or a lane's next read would queue behind every other lane's
+        commit, and all lanes would wait on their vendors together while the database stood idle."""
 
     async def __aenter__(self) -> Self:
         self._pool = await asyncpg.create_pool(

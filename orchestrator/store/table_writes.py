@@ -7,6 +7,7 @@ from decimal import Decimal
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import orjson
 from pydantic_core import PydanticSerializationError, to_json
 
 from orchestrator.errors import InvalidInput
@@ -23,7 +24,7 @@ class BadRow(InvalidInput):
 
 class Statement(NamedTuple):
     sql: str
-    arrays: list[list[Any]]
+    arrays: list[Any]
     positions: list[int]
     by_row: bool
 
@@ -84,25 +85,28 @@ def _without_repeats(positions: list[int], keys: list[Any]) -> list[list[int]]:
     return list(rounds.values())
 
 
-def _source(shape: Shape, names: Sequence[str], rows: _Rows, by_row: bool) -> tuple[str, list[list[Any]]]:
+def _source(shape: Shape, names: Sequence[str], rows: _Rows, by_row: bool) -> tuple[str, list[Any]]:
     """A subquery that gives the rows under their own column names, with their position as `n`."""
     arrays, places, values = [], [], []
     for number, name in enumerate(names, 1):
         column = shape.column(name)
-        array, as_text = _sendable(name, column, list(map(itemgetter(name), rows)))
-        arrays.append(array)
-        places.append(f"${number}::{'text' if as_text else column.sql_type}{'' if by_row else '[]'}")
+        array, kinds = _sendable(name, column, list(map(itemgetter(name), rows)))
+        literal = None if by_row else _literal(column, array, kinds)
+        arrays.append(literal or array)
+        # Text is left for PostgreSQL to read, as a date from a vendor's JSON must be.
+        element = "text" if kinds == {str} else column.sql_type
+        places.append(f"${number}{'::text' if literal else ''}::{element}{'' if by_row else '[]'}")
         values.append(f"c{number}::{column.sql_type} AS c{number}")
     rows_sql = f"(VALUES ({', '.join(places)}, 1))" if by_row else f"unnest({', '.join(places)}) WITH ORDINALITY"
     aliases = ", ".join(f"c{number}" for number in range(1, len(names) + 1))
     return f"(SELECT {', '.join(values)}, n FROM {rows_sql} given({aliases}, n)) v", arrays
 
 
-def _sendable(name: str, column: Column, values: list[Any]) -> tuple[list[Any], bool]:
-    """The values, and whether they go as text for PostgreSQL to read, as a date from a vendor's JSON must."""
+def _sendable(name: str, column: Column, values: list[Any]) -> tuple[list[Any], set[type]]:
+    """The values, and their types."""
     if column.type_name in ("json", "jsonb"):
         try:
-            return [None if value is None else to_json(value).decode() for value in values], True
+            return [None if value is None else to_json(value).decode() for value in values], {str}
         except PydanticSerializationError as error:
             raise BadRow(f"The value for {name} cannot be written as JSON: {error}") from None
     kinds = set(map(type, values)) - {type(None)}
@@ -112,13 +116,23 @@ def _sendable(name: str, column: Column, values: list[Any]) -> tuple[list[Any], 
         values = [Decimal(repr(value)) if type(value) is float else value for value in values]
     if (
         not kinds.isdisjoint((float, Decimal))
-        and column.type_name in ("int2", "int4", "int8")
+        and column.type_name in _INTEGERS
         and any(math.modf(value)[0] for value in values if type(value) in (float, Decimal))
     ):
         raise BadRow(f"The value for {name} has a fraction, but the column is {column.sql_type}.")
-    return values, kinds == {str}
+    return values, kinds
 
 
+def _literal(column: Column, values: list[Any], kinds: set[type]) -> str | None:
+    """JSON with no escapes is an array literal but for its brackets, and far cheaper than asyncpg's encoding."""
+    if kinds == {str} or (kinds == {int} and column.type_name in _INTEGERS):
+        with contextlib.suppress(orjson.JSONEncodeError):
+            if b"\\" not in (text := orjson.dumps(values)):
+                return f"{{{text[1:-1].decode()}}}"
+    return None
+
+
+_INTEGERS = ("int2", "int4", "int8")
 _SCALARS = (str, bytes, bytearray, memoryview, tuple)
 
 

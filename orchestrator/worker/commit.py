@@ -96,7 +96,8 @@ class Commit:
         if (self._result.error or self._result.outcomes) and self._worker.lease.troubled_since(self._began):
             self._forgive()
         if self._result.writes:
-            return await self._with_writes()
+            async with self._station.database.writers:
+                return await self._with_writes()
         settlement = self._decide(self._result)
         if settlement.ledger is None:
             return await self._checkpoint(None, settlement)

@@ -7,7 +7,7 @@ from orchestrator.bus.base import BusUnavailable, work_topic
 from orchestrator.bus.rendering import continuation_messages
 from orchestrator.runtime import Alarm, Runtime
 
-_LINGER = 0.1
+_LINGER = 0.25
 _LIMIT = 50_000
 
 

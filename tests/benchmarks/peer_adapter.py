@@ -21,7 +21,7 @@ from work import JOB, SETTINGS
 
 from orchestrator import App, Batch, Client, Fetch, Page, Request, Table
 
-PEERS = {"ours": {"all": {"concurrency": 512}, "enrich": {"concurrency": work.IN_FLIGHT}}}
+PEERS = {"ours": {"all": {"concurrency": 512, "app_connections": 4}, "enrich": {"concurrency": work.IN_FLIGHT}}}
 WORKER = [__name__]
 NAMESPACE = JOB["dsn"].rpartition("/")[2]
 FINISHED = f"""
@@ -69,6 +69,7 @@ def configure():
     os.environ["ORCHESTRATOR_DATABASE_URL"] = JOB["dsn"]
     os.environ["ORCHESTRATOR_KAFKA_SERVERS"] = JOB["kafka"]
     os.environ["ORCHESTRATOR_NAMESPACE"] = NAMESPACE
+    os.environ["ORCHESTRATOR_DATABASE_CONNECTIONS"] = str(SETTINGS["app_connections"])
     os.environ["ORCHESTRATOR_LOG_LEVEL"] = "warning"
 
 

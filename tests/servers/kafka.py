@@ -134,7 +134,7 @@ class LocalKafka:
         self._listeners = [Listener("CLIENT"), Listener("CONTROLLER"), *listeners]
         self._properties = _common_properties(brokers) | dict(properties or {})
         self._format_options = format_options
-        self._tuning = ["-Xms512m"] if benchmark else _QUICK_START
+        self._tuning = [*_QUICK_START, "-Xms512m", "-XX:+AlwaysPreTouch"] if benchmark else _QUICK_START
         self._parent = parent
 
     def __enter__(self) -> Self:
