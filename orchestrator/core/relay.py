@@ -1,7 +1,8 @@
 """Publishes the outbox in order, and deletes exactly what the bus has acknowledged."""
 
 import asyncio
-from collections import Counter, defaultdict
+import time
+from collections import defaultdict
 from typing import Any
 
 from orchestrator.bus.base import DEAD_LETTER, STATUS, BusUnavailable, work_topic
@@ -28,7 +29,11 @@ class Relay:
         self._sessions = {kind: Session(runtime.database) for kind in ("work", "status", "dead-letter")}
         self._work_alarm = Alarm()
         self._listening: object = None
-        self._busy_passes: Counter[str] = Counter()
+        self._heard: list[outbox.Notice | None] = []
+        self._sent_unread: list[int] = []
+        self._work_read_at = 0.0
+        self._last_read: dict[str, list[int]] = defaultdict(list)
+        self._busy_passes = 0
 
     async def run(self) -> None:
         repeat, pgbouncer = self._runtime.repeat, self._runtime.settings.pgbouncer
@@ -52,14 +57,29 @@ class Relay:
         if not self._runtime.settings.pgbouncer:
             connection = await self._sessions["work"].connected()
             if connection is not self._listening:
-                await outbox.listen_for_work(connection, self._runtime.settings.namespace, self._work_alarm.ring)
+                await outbox.listen_for_work(connection, self._runtime.settings.namespace, self._hear)
                 self._listening = connection
+        heard, self._heard = self._heard, []
+        if len(heard) == 1 and (notice := heard[0]) and self._may_skip_read(notice):
+            await self._publish_work([notice.continuation])
+            self._sent_unread.append(notice.id)
+            return False
+        self._work_read_at = time.monotonic()
         return await self._relay("work")
+
+    def _hear(self, notice: outbox.Notice | None) -> None:
+        self._heard.append(notice)
+        self._work_alarm.ring()
+
+    def _may_skip_read(self, notice: outbox.Notice) -> bool:
+        is_new = notice.id not in self._last_read["work"] and notice.job in self._catalog.jobs
+        return is_new and self._leader.leads and time.monotonic() - self._work_read_at < _WORK_POLL
 
     async def _relay_status(self) -> bool:
         """A steady stream goes in fewer and larger batches, since a request costs far more than an event."""
         more = await self._relay("status")
-        if not more and self._busy_passes["status"] >= _STREAM_AFTER:
+        self._busy_passes = self._busy_passes + 1 if self._last_read["status"] else 0
+        if not more and self._busy_passes >= _STREAM_AFTER:
             await asyncio.sleep(_STREAM_LINGER)
         return more
 
@@ -67,8 +87,11 @@ class Relay:
         if not self._leader.leads:
             return False
         session, bus = self._sessions[kind], self._runtime.bus
+        if kind == "work" and self._sent_unread:
+            await outbox.delete_from_outbox(session, kind, self._sent_unread)
+            self._sent_unread = []
         ids, events, more = await outbox.read_outbox(session, kind)
-        self._busy_passes[kind] = self._busy_passes[kind] + 1 if ids else 0
+        self._last_read[kind] = ids
         if not ids:
             return False
         try:

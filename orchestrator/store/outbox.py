@@ -1,7 +1,8 @@
 """The relay's side of the outbox."""
 
+import re
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from orchestrator.store.database import Connection, Queries, qualify
 
@@ -9,6 +10,15 @@ Kind = Literal["work", "status", "dead-letter"]
 
 _COLUMNS = {"work": "continuations", "status": "statuses", "dead-letter": "dead_letters"}
 _ROWS, _EVENTS = 1000, 2000
+_NOTICE = re.compile(r"(\d{1,18}) (\S{36}) (\S+) (\d{1,9}) (\d{1,18}) (\d{1,9})")
+
+
+class Notice(NamedTuple):
+    """A row of the outbox, as its notification gave it."""
+
+    id: int
+    job: str
+    continuation: tuple[Any, ...]
 
 
 async def read_outbox(queries: Queries, kind: Kind) -> tuple[list[int], list[Any], bool]:
@@ -37,5 +47,12 @@ async def delete_from_outbox(queries: Queries, kind: Kind, ids: Sequence[int]) -
     )
 
 
-async def listen_for_work(connection: Connection, namespace: str, wake: Callable[[], None]) -> None:
-    await connection.add_listener(qualify("ns.outbox", namespace), lambda *_: wake())
+async def listen_for_work(connection: Connection, namespace: str, hear: Callable[[Notice | None], None]) -> None:
+    await connection.add_listener(qualify("ns.outbox", namespace), lambda *heard: hear(_notice(str(heard[-1]))))
+
+
+def _notice(payload: str) -> Notice | None:
+    if not (found := _NOTICE.fullmatch(payload)):
+        return None
+    id, run_id, job, *numbers = found.groups()
+    return Notice(int(id), job, (run_id, job, *map(int, numbers), None))

@@ -32,7 +32,7 @@ class SharedCommits:
         answer: asyncio.Future[_Answer] = asyncio.get_running_loop().create_future()
         self._waiting.append((checkpoint, answer))
         if self._idle and (not self._writers or len(self._waiting) > _LARGEST):
-            self._writers.add(asyncio.create_task(self._write(self._idle.pop())))
+            self._writers.add(asyncio.create_task(self._write(self._idle.pop(0))))  # In turn, so both are warm.
         return await answer
 
     async def _write(self, session: Session) -> None:

@@ -88,7 +88,7 @@ class Fetcher:
             else:
                 pause = _FIRST_PAUSE
                 partitions = partitions[1:] + partitions[:1]  # the first in a request is served first
-                await asyncio.sleep(0)  # the poller gets its records before we spend time on the next request
+                await asyncio.sleep(0.001)  # the poller acts on its records before we spend time on the next request
 
     async def _fetch(self, leader: int, partitions: list[Partition], wait_ms: int) -> None:
         topics = defaultdict(list)

@@ -21,13 +21,19 @@ BEGIN
     END IF;
 END $$;
 
+-- The notification spells out a lone continuation, which saves the relay a read.
 CREATE FUNCTION ns.send_work(continuations ns.continuation[]) RETURNS int LANGUAGE plpgsql AS $$
+DECLARE
+    c ns.continuation := continuations[1];
+    row_id bigint;
 BEGIN
     IF continuations IS NULL THEN
         RETURN 0;
     END IF;
-    INSERT INTO ns.outbox (kind, size, continuations) VALUES ('work', cardinality(continuations), continuations);
-    PERFORM pg_notify('ns.outbox', '');
+    INSERT INTO ns.outbox (kind, size, continuations) VALUES ('work', cardinality(continuations), continuations)
+    RETURNING id INTO row_id;
+    PERFORM pg_notify('ns.outbox', CASE WHEN cardinality(continuations) = 1 AND c.cursor IS NULL
+                                        THEN concat_ws(' ', row_id, c.run_id, c.job, c.lane, c.page, c.attempt) END);
     RETURN cardinality(continuations);
 END $$;
 
