@@ -21,7 +21,13 @@ from work import JOB, SETTINGS
 
 from orchestrator import App, Batch, Client, Fetch, Page, Request, Table
 
-PEERS = {"ours": {"all": {"concurrency": 512, "app_connections": 4}, "enrich": {"concurrency": work.IN_FLIGHT}}}
+PEERS = {
+    "ours": {
+        "all": {"concurrency": 512, "app_connections": 4},
+        "burst": {"concurrency": 256},
+        "enrich": {"concurrency": work.IN_FLIGHT},
+    }
+}
 WORKER = [__name__]
 NAMESPACE = JOB["dsn"].rpartition("/")[2]
 FINISHED = f"""

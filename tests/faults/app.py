@@ -102,6 +102,8 @@ def _settle(page: Page, keys: list[int], *, writes: bool = True) -> None:
     page.state["records"] = page.state.get("records", 0) + len(keys)
     if writes:
         page.insert("written", [{"run_id": page.run_id, "id": key} for key in keys if not is_skipped(key)])
+        if page.number % 2:  # A lone write commits in one statement. With a second, it takes a transaction.
+            page.execute("SELECT")
     for key in keys:
         if is_bad(key):
             page.fail(key, "planned")

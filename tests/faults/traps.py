@@ -24,7 +24,7 @@ _COMMITS_OF_CORE = {"Commands.obey": "commit commands", "Scheduler.run_once": "c
 
 
 class Trap(NamedTuple):
-    """Springs once. A `checkpoint` is inside the transaction of a page with writes, and is any other's commit."""
+    """Springs once. A `checkpoint` is inside the transaction of a page that has one, and is any other's commit."""
 
     point: str
     when: Literal["before", "after"]

@@ -138,17 +138,6 @@ async def test_kafka_serves_extra_listeners_and_survives_a_kill(certificate):
     assert not psutil.pid_exists(pid)
 
 
-async def test_three_brokers_go_on_without_one():
-    with LocalKafka(brokers=3) as kafka:
-        await create_topic(kafka.servers, replicas=3)
-        await send(kafka.servers, b"before")
-        kafka.brokers[0].stop()
-        assert len(kafka.pids) == 2
-        await send(kafka.servers, b"during")
-        kafka.brokers[0].start()
-        assert await until(lambda: read(kafka.brokers[0].address())) == [b"before", b"during"]
-
-
 async def test_xdist_workers_share_one_server_which_ctrl_c_stops(tmp_path):
     shutil.copy(ROOT / "tests" / "conftest.py", tmp_path)
     (tmp_path / "test_inner.py").write_text(

@@ -116,8 +116,8 @@ class Broker:
 class LocalKafka:
     """A cluster on loopback, which lives until the `with` block ends. `servers` is its plain listener.
 
-    `format_options` go to the storage tool, which is where SCRAM users are added. `benchmark` trades a slower
-    start for the full JIT compiler, which needs about 15 s of load to warm up.
+    `format_options` go to the storage tool, which is where SCRAM users are added. `benchmark` takes the whole heap
+    at the start. The optimising JIT compiler stays off: it would take a share of the cores for minutes.
     """
 
     def __init__(
@@ -134,7 +134,7 @@ class LocalKafka:
         self._listeners = [Listener("CLIENT"), Listener("CONTROLLER"), *listeners]
         self._properties = _common_properties(brokers) | dict(properties or {})
         self._format_options = format_options
-        self._tuning = [*_QUICK_START, "-Xms512m", "-XX:+AlwaysPreTouch"] if benchmark else _QUICK_START
+        self._tuning = ["-Xms512m", "-XX:+AlwaysPreTouch"] if benchmark else []
         self._parent = parent
 
     def __enter__(self) -> Self:
@@ -142,7 +142,9 @@ class LocalKafka:
         java = ["java", "-Xmx512m", "-XX:-UsePerfData", "-Dlog4j2.level=WARN", "-cp", kafka_classpath()]
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kafka-", dir=self._parent)))
-            self.brokers = [Broker(n + 1, self._listeners, folder, java + self._tuning) for n in range(self._size)]
+            self.brokers = [
+                Broker(n + 1, self._listeners, folder, java + _QUICK_START + self._tuning) for n in range(self._size)
+            ]
             for broker in self.brokers:
                 broker.config.write_text("".join(f"{name}={value}\n" for name, value in self._config(broker).items()))
                 options = [f"--cluster-id={_CLUSTER_ID}", f"--config={broker.config}", *self._format_options]
