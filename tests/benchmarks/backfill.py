@@ -10,7 +10,19 @@ import uvloop
 from tests.benchmarks.jobs import LANES, PAGE_SIZE
 from tests.benchmarks.rig import cpu_seconds, deployed, megabytes, servers
 
-CASES = "plain typed threaded each ids fetched limited marked_bad refused_bad wide local_bus replay".split()  # noqa: SIM905
+CASES = ["plain"] * 3 + [
+    "typed",
+    "threaded",
+    "each",
+    "ids",
+    "fetched",
+    "limited",
+    "marked_bad",
+    "refused_bad",
+    "wide",
+    "local_bus",
+    "replay",
+]
 
 
 async def fill(rig, rows, wide=False):
