@@ -7,7 +7,7 @@ from orchestrator.bus.base import BusUnavailable, work_topic
 from orchestrator.bus.rendering import continuation_messages
 from orchestrator.runtime import Alarm, Runtime
 
-_LINGER = 0.25
+_LINGER = 0.5
 _LIMIT = 50_000
 
 
@@ -25,6 +25,11 @@ class Continuations:
         if len(waiting) < _LIMIT:
             waiting.append(continuation)
         if not continuation[-1]:
+            self._urgent.ring()
+
+    def hurry(self) -> None:
+        """No more are coming to fill the batch."""
+        if self._by_queue:
             self._urgent.ring()
 
     async def run(self) -> None:

@@ -200,6 +200,8 @@ class Worker:
             del self.holds[hold.token]
             self.end_solitude(hold)
             self._alarm.ring()
+            if not self.holds:
+                self.continuations.hurry()
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
         task = asyncio.create_task(work)
