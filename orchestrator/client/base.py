@@ -1,6 +1,7 @@
 """The client's connection."""
 
 import contextlib
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -34,7 +35,7 @@ class Connected:
                 settings, database_url=database_url or settings.database_url, namespace=namespace or settings.namespace
             )
         )
-        self.database = Database(self.settings, name="orchestrator client")
+        self.database = Database(self.settings, name="orchestrator client", from_json=json.loads)
         self._catalog = Catalog(self.database)
 
     async def __aenter__(self) -> Self:

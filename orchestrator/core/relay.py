@@ -15,7 +15,7 @@ from orchestrator.store.catalog import Catalog
 from orchestrator.store.database import Session
 
 _STATUS_POLL = 0.05
-_STREAM_AFTER, _STREAM_LINGER = 5, 0.2
+_BUSY_ROWS, _STREAM_AFTER, _STREAM_LINGER = 8, 5, 0.2
 _WORK_POLL = 0.5
 _UNHEARD_WORK_POLL = 0.025  # PgBouncer passes no notifications.
 _DEAD_LETTER_POLL = 0.25
@@ -78,7 +78,7 @@ class Relay:
     async def _relay_status(self) -> bool:
         """A steady stream goes in fewer and larger batches, since a request costs far more than an event."""
         more = await self._relay("status")
-        self._busy_passes = self._busy_passes + 1 if self._last_read["status"] else 0
+        self._busy_passes = self._busy_passes + 1 if len(self._last_read["status"]) >= _BUSY_ROWS else 0
         if not more and self._busy_passes >= _STREAM_AFTER:
             await asyncio.sleep(_STREAM_LINGER)
         return more

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import asyncpg
@@ -82,7 +82,19 @@ class Queries:
 class Database(Queries):
     """A pool, opened lazily. Each statement takes any free connection; `transaction()` holds one."""
 
-    def __init__(self, settings: Settings, *, url: str | None = None, name: str = "orchestrator") -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        url: str | None = None,
+        name: str = "orchestrator",
+        from_json: Callable[[bytes], Any] | None = None,
+    ) -> None:
+        """The default `from_json` is quick to run but slow to import."""
+        if from_json is None:
+            from pydantic_core import from_json
+
+        self._from_json = from_json
         self._url = url or settings.database_url
         if not self._url:
             raise InvalidInput(
@@ -113,8 +125,7 @@ class Database(Queries):
 
     async def connect(self, *_: Any, **__: Any) -> Connection:
         """A connection outside the pool, which the caller closes. JSON columns take and give Python values."""
-        from pydantic_core import from_json, to_json
-
+        from_json = self._from_json
         try:
             connection: Connection = await asyncpg.connect(
                 self._url,
@@ -133,13 +144,13 @@ class Database(Queries):
                 "with characters such as / @ # in the password percent-encoded."
             ) from None
         await connection.set_type_codec(
-            "json", schema="pg_catalog", format="binary", encoder=to_json, decoder=from_json
+            "json", schema="pg_catalog", format="binary", encoder=_to_json, decoder=from_json
         )
         await connection.set_type_codec(
             "jsonb",
             schema="pg_catalog",
             format="binary",
-            encoder=lambda value: b"\x01" + to_json(value),
+            encoder=lambda value: b"\x01" + _to_json(value),
             decoder=lambda data: from_json(data[1:]),
         )
         return connection
@@ -213,6 +224,12 @@ class Session(Queries):
         if self._open is not None:
             self._open.terminate()
             self._open = None
+
+
+def _to_json(value: Any) -> bytes:
+    from pydantic_core import to_json
+
+    return to_json(value)
 
 
 async def _keep_session(_: Any) -> None:

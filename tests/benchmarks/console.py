@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import functools
 import json
+import math
 import os
 import re
 import statistics
@@ -169,6 +170,11 @@ async def measure(settings: Settings, url: str, folder: Path, commands: bool) ->
             limit = HELP_LIMIT_MS if arguments == "--help" else LIMIT_MS
             name = f"cli: {arguments.replace(live, 'LIVE')}"
             results.append(await report(name, functools.partial(command, arguments), limit))
+        if commands:
+            imports = functools.partial(
+                asyncio.to_thread, subprocess.run, [sys.executable, "-c", "import asyncpg, click"]
+            )
+            await report("for comparison, importing asyncpg and click", imports, math.inf)
         print("Load average: {:.1f}, {:.1f}, {:.1f}".format(*os.getloadavg()))
         return all(results)
 

@@ -4,6 +4,7 @@ import asyncio
 import sys
 import time
 
+import psutil
 import uvloop
 
 from tests.benchmarks.rig import cpu_seconds, deployed, servers
@@ -26,9 +27,10 @@ async def joining(settings):
         for count in (1, 2, 4, 8):
             await rig.add_workers(count - len(rig.workers), "--concurrency", SLOTS)
             await asyncio.sleep(3)
-            pages = await rate(rig, run)
+            psutil.cpu_percent()
+            pages, busy = await rate(rig, run), psutil.cpu_percent()
             alone = alone or pages
-            print(f"{count} workers: {pages:.0f} pages/s, {pages / alone / count:.0%} of linear")
+            print(f"{count} workers: {pages:.0f} pages/s, {pages / alone / count:.0%} of linear, CPU {busy:.0f}%")
         small = await rig.seconds(await rig.client.start("waits", ids=[1]))
         print(f"A one-page run behind it: {small:.2f} s, of which 0.1 s is its page")
 
