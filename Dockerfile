@@ -1,11 +1,11 @@
 # One image for every service. Build on it to add your own app: see docs/deployment.md.
-FROM python:3.11-slim AS build
+FROM python:3.15-slim AS build
 RUN python -m venv /opt/venv
 WORKDIR /source
 COPY . .
 RUN PIP_CONSTRAINT=constraints.txt /opt/venv/bin/pip install --no-cache-dir -c constraints.txt .
 
-FROM python:3.11-slim
+FROM python:3.15-slim
 RUN useradd --uid 10001 --no-create-home --shell /usr/sbin/nologin orchestrator
 COPY --from=build /opt/venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1

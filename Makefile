@@ -43,7 +43,7 @@ constraints:
 	{ echo '# Written by `make constraints`.'; cat "$$scratch/pins"; } > constraints.txt
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed. Name one with PYTHON=..." if sys.version_info < (3, 11) else 0)'
+	@$(PYTHON) -c 'import sys; sys.exit("Python 3.15 or newer is needed. Name one with PYTHON=..." if sys.version_info < (3, 15) else 0)'
 	$(PYTHON) -m venv .venv
 
 .venv/installed-runtime: pyproject.toml constraints.txt | $(BIN)/pip

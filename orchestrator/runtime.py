@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from orchestrator.bus.base import Bus
 from orchestrator.errors import Unavailable
@@ -13,7 +13,6 @@ from orchestrator.jobs.text import clean
 from orchestrator.settings import Settings
 from orchestrator.store.database import Database, is_lost_connection, is_transient
 
-T = TypeVar("T")
 log = logging.getLogger("orchestrator")
 
 _REMIND_EVERY = 30.0
@@ -73,7 +72,7 @@ def is_passing(error: BaseException) -> bool:
     return isinstance(error, Unavailable) or is_transient(error)
 
 
-async def patiently(health: Health, name: str, attempt: Callable[[], Awaitable[T]]) -> T:
+async def patiently[T](health: Health, name: str, attempt: Callable[[], Awaitable[T]]) -> T:
     """Tries until PostgreSQL and Kafka let it through. Any other error is a fault, and is raised."""
     pause = 0.02
     while True:
@@ -100,7 +99,7 @@ class Runtime:
     health: Health = field(default_factory=Health)
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
-    async def patiently(self, name: str, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def patiently[T](self, name: str, attempt: Callable[[], Awaitable[T]]) -> T:
         return await patiently(self.health, name, attempt)
 
     async def repeat(
@@ -117,7 +116,7 @@ class Runtime:
         await alongside(self.stopping.wait(), *loops)
 
 
-async def alongside(main: Coroutine[Any, Any, T], *loops: Coroutine[Any, Any, None]) -> T:
+async def alongside[T](main: Coroutine[Any, Any, T], *loops: Coroutine[Any, Any, None]) -> T:
     """Runs the loops for as long as `main` runs. A fault in any of them ends them all, and is raised as itself."""
     try:
         async with asyncio.TaskGroup() as group:

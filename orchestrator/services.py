@@ -12,13 +12,15 @@ from orchestrator.runtime import Health, Runtime, alongside, patiently
 from orchestrator.settings import Settings
 from orchestrator.store.database import Database
 from orchestrator.store.migrate import check_schema
+lazy from orchestrator.bus.kafka import KafkaBus
+lazy from orchestrator.bus.local import LocalBus
+lazy from orchestrator.store.journal import Journal
+lazy from orchestrator.worker.service import DEFAULT_CONCURRENCY, Worker
 
 Service = Callable[[Runtime], Awaitable[None]]
 
 
 def worker_service(app: App, context: object, concurrency: int | None = None) -> Service:
-    from orchestrator.worker.service import DEFAULT_CONCURRENCY, Worker
-
     return lambda runtime: Worker(runtime, app, context, concurrency or DEFAULT_CONCURRENCY).run()
 
 
@@ -26,14 +28,9 @@ def worker_service(app: App, context: object, concurrency: int | None = None) ->
 async def open_bus(database: Database) -> AsyncIterator[Bus]:
     """Kafka if it is configured, else the local bus, which reaches no other process."""
     if database.settings.kafka_servers:
-        from orchestrator.bus.kafka import KafkaBus
-
         async with KafkaBus(database.settings) as bus:
             yield bus
     else:
-        from orchestrator.bus.local import LocalBus
-        from orchestrator.store.journal import Journal
-
         yield LocalBus(Journal(database))
 
 

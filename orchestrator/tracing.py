@@ -2,10 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from opentelemetry.context import Context
+lazy from opentelemetry import trace
+lazy from opentelemetry.context import Context
+lazy from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 _TRACER = "heartbeat-orchestrator"
 
@@ -13,9 +13,6 @@ _TRACER = "heartbeat-orchestrator"
 @contextlib.contextmanager
 def start_span(job: str, traceparent: str | None) -> Iterator[str | None]:
     """A child of `traceparent`, or else of the caller's span. Gives the traceparent to store with the runs."""
-    from opentelemetry import trace
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
     with trace.get_tracer(_TRACER).start_as_current_span(
         f"start {job}",
         _context_of(traceparent) if traceparent else None,
@@ -32,8 +29,6 @@ def start_span(job: str, traceparent: str | None) -> Iterator[str | None]:
 @contextlib.contextmanager
 def step_span(traceparent: str | None, job: str, run_id: str, lane: int, page: int, attempt: int) -> Iterator[None]:
     """Covers a page's read, handler and commit. Spans that the handler makes become its children."""
-    from opentelemetry import trace
-
     context = _context_of(traceparent)
     start = trace.get_current_span(context).get_span_context()
     with trace.get_tracer(_TRACER).start_as_current_span(
@@ -56,12 +51,8 @@ def step_span(traceparent: str | None, job: str, run_id: str, lane: int, page: i
 
 
 def mark_failed(message: str) -> None:
-    from opentelemetry import trace
-
     trace.get_current_span().set_status(trace.StatusCode.ERROR, message)
 
 
-def _context_of(traceparent: str | None) -> "Context":
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
+def _context_of(traceparent: str | None) -> Context:
     return TraceContextTextMapPropagator().extract({"traceparent": traceparent} if traceparent else {})

@@ -48,7 +48,7 @@ class Vendor:
         return web.Response(status=reply[0], headers=reply[1]) if is_status else web.json_response(reply)
 
     @contextlib.asynccontextmanager
-    async def serving(self) -> AsyncIterator["Vendor"]:
+    async def serving(self) -> AsyncIterator[Vendor]:
         runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.1)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()

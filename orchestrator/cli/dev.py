@@ -24,6 +24,7 @@ from orchestrator.services import Service, serve, worker_service
 from orchestrator.settings import Settings
 from orchestrator.store.workers import end_lapsed_workers
 from orchestrator.subscribers.service import subscriber_service
+lazy from orchestrator.console.service import DEFAULT_PORT, console_service
 
 log = logging.getLogger("orchestrator")
 
@@ -37,8 +38,6 @@ def app_services(app: App, context: object, concurrency: int | None = None) -> l
 
 
 def local_console(port: int | None, on_ready: Callable[[str], object] | None = None) -> Service:
-    from orchestrator.console.service import DEFAULT_PORT, console_service
-
     async def run(runtime: Runtime) -> None:
         try:
             await console_service(port=DEFAULT_PORT if port is None else port, on_ready=on_ready)(runtime)

@@ -109,7 +109,7 @@ def _json_items(text: str, names: list[str]) -> list[Any]:
         document = json.loads(text)
     except json.JSONDecodeError as error:
         raise _refuse(error.lineno, f"this is not valid JSON: {error.msg} at column {error.colno}.") from None
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise InvalidInput("The ids file has JSON that is nested too deeply, or a number that is too long.") from None
     if isinstance(document, list):
         return document

@@ -69,7 +69,7 @@ def main() -> None:
         _fail(error.format_message(), error.exit_code)
     except OrchestratorError as error:
         _fail(str(error), 1)
-    except (click.Abort, KeyboardInterrupt):
+    except click.Abort, KeyboardInterrupt:
         click.echo("Interrupted.", err=True)
         sys.exit(INTERRUPTED)
 

@@ -86,7 +86,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]], *, empty
         return
     lines.insert(0, [heading.upper() for heading in headings])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    click.echo("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+    click.echo("\n".join("  ".join(map(str.ljust, line, widths, strict=False)).rstrip() for line in lines))
 
 
 def print_fields(fields: Mapping[str, Any]) -> None:

@@ -19,6 +19,7 @@ from orchestrator.monitoring.logs import configure_logs
 from orchestrator.runtime import Runtime, alongside
 from orchestrator.services import open_runtime
 from orchestrator.settings import Settings
+lazy from orchestrator.monitoring.server import monitoring_server
 
 log = logging.getLogger("orchestrator")
 _CLEAN_UP = 5.0
@@ -57,8 +58,6 @@ def run_process(
             async def guarded() -> None:
                 async with contextlib.AsyncExitStack() as stack:
                     if port is not None:
-                        from orchestrator.monitoring.server import monitoring_server
-
                         # There may be hundreds of these, and they would all say the same of the deployment.
                         deployment = name not in ("worker", "subscriber")
                         await stack.enter_async_context(monitoring_server(runtime, host, port, deployment=deployment))
@@ -79,7 +78,7 @@ def run_process(
         uvloop.run(run_then_watch())
     except (asyncpg.InvalidAuthorizationSpecificationError, asyncpg.InvalidCatalogNameError) as error:
         raise InvalidInput(f"PostgreSQL refused: {clean(str(error))}. Check ORCHESTRATOR_DATABASE_URL.") from None
-    except (OrchestratorError, click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+    except OrchestratorError, click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError:
         raise
     except Exception:
         log.critical("Stopped by a fault", exc_info=True)  # Python's own traceback would be neither cleaned nor JSON.

@@ -7,6 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 
 import click
+lazy from rich.console import Console
+lazy from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+lazy from rich.table import Column
 
 from orchestrator.cli.main import INTERRUPTED
 from orchestrator.cli.operations import cell, note, print_json
@@ -104,10 +107,6 @@ def _lines() -> Iterator[Callable[[Run], None]]:
 
 @contextlib.contextmanager
 def _bar() -> Iterator[Callable[[Run], None]]:
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-    from rich.table import Column
-
     status = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
     with Progress(
         BarColumn(24), TimeElapsedColumn(), status, console=Console(stderr=True), expand=True, redirect_stdout=False

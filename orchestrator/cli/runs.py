@@ -23,6 +23,8 @@ from orchestrator.errors import InvalidInput
 from orchestrator.store.record_errors import Cause
 from orchestrator.store.runs import STATES, Run
 from orchestrator.store.starts import new_id
+lazy from orchestrator.monitoring.holdups import with_holdups
+lazy from orchestrator.store.insight import read_pulse
 
 run_argument = click.argument("run")
 
@@ -77,9 +79,6 @@ async def show(client: Client, run: str, as_json: bool) -> None:
 
 
 async def _holdup_fields(client: Client, run: Run) -> dict[str, Any]:
-    from orchestrator.monitoring.holdups import with_holdups
-    from orchestrator.store.insight import read_pulse
-
     [row] = await with_holdups(client, [run], await read_pulse(client.database, client.settings.lease))
     if (holdup := row.holdup) is None:
         return {}

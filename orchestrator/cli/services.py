@@ -18,6 +18,7 @@ from orchestrator.runtime import Runtime
 from orchestrator.services import Service, serve, worker_service
 from orchestrator.settings import Settings
 from orchestrator.store import migrate as migrations
+lazy from orchestrator.core.service import run_core
 
 concurrency_option = click.option(
     "--concurrency", type=click.IntRange(1, 10_000), metavar="N", help="Pages at once in each process.  [default: 32]"
@@ -31,8 +32,6 @@ schedules_option = click.option(
 
 
 def core_service(schedules: Path | None) -> Service:
-    from orchestrator.core.service import run_core
-
     return functools.partial(run_core, schedules=schedules)
 
 

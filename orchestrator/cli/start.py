@@ -35,7 +35,7 @@ def _parse_params(_: click.Context, __: click.Parameter, text: str | None) -> An
 def _parse_time(_: click.Context, __: click.Parameter, text: str | None) -> datetime | None:
     try:
         return None if text is None else datetime.fromisoformat(text.strip().upper()).astimezone()
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise InvalidInput(
             f"--at is {cell(text, 60)!r}. Write it like 2030-01-31T09:00, in local time, or 2030-01-31T09:00Z."
         ) from None

@@ -15,6 +15,7 @@ from orchestrator.services import open_bus
 from orchestrator.settings import Settings
 from orchestrator.store.database import Database
 from orchestrator.subscribers.records import NotAStatus, read_status
+lazy from orchestrator.bus.kafka import KafkaBus
 
 
 @click.command()
@@ -56,8 +57,6 @@ def watch(run: str | None, jobs: tuple[str, ...], from_beginning: bool, as_json:
 @contextlib.asynccontextmanager
 async def _bus(settings: Settings) -> AsyncIterator[Bus]:
     if settings.kafka_servers:  # Whoever can read the topic needs no access to PostgreSQL.
-        from orchestrator.bus.kafka import KafkaBus
-
         async with KafkaBus(settings) as kafka:
             yield kafka
     else:

@@ -1,5 +1,7 @@
 """Reviewing dead letters, and replaying or discarding them."""
 
+lazy from orchestrator_events import StartRun
+
 from orchestrator.client.base import Connected
 from orchestrator.errors import Conflict, OrchestratorError
 from orchestrator.jobs.staging import Start
@@ -79,8 +81,6 @@ class DeadLetterOperations(Connected):
             return await replay_run(queries, letter.run_id)
         if payload is None:
             raise Conflict(f"The command in {letter.id} cannot be replayed. Send it again, corrected, with a new id.")
-        from orchestrator_events import StartRun
-
         command = StartRun.model_validate_json(payload)
         options = command.model_dump(include={"limit", "page_size", "start_at", "unique_key"})
         start = Start.of(command.job, command.params, ids=command.ids, **options)

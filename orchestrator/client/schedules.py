@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator.client.base import Connected
 from orchestrator.durations import Duration, to_seconds
@@ -18,12 +18,10 @@ from orchestrator.store.database import Queries
 from orchestrator.store.runs import Run, get_run
 from orchestrator.store.schedules import ScheduleRow
 from orchestrator.store.schedules_view import Schedule
-
-if TYPE_CHECKING:
-    from orchestrator.jobs.job import Job
-    from orchestrator.schedule_file import Overlap
-    from orchestrator.store.schedules_apply import Applied
-    from orchestrator.store.schedules_rules import Rules
+lazy from orchestrator.jobs.job import Job
+lazy from orchestrator.schedule_file import Overlap, content_hash, read_file, read_schedules, spec_of
+lazy from orchestrator.store.schedules_apply import Applied, apply_file, configure, without
+lazy from orchestrator.store.schedules_rules import Rules
 
 _GRACE_FOR_A_STARTING_WORKER = 2.0
 
@@ -47,14 +45,11 @@ class ScheduleOperations(Connected):
 
     async def apply_schedules(
         self, configuration: str | os.PathLike[str] | Mapping[str, Mapping[str, Any]], *, dry_run: bool = False
-    ) -> "Applied":
+    ) -> Applied:
         """Takes a file's path, or its `[schedules]` table. Schedules that only an earlier file had are disabled.
 
         A schedule that cannot run is stored with its error and named in the result's `errors`.
         """
-        from orchestrator.schedule_file import content_hash, read_file, read_schedules, spec_of
-        from orchestrator.store.schedules_apply import apply_file
-
         if isinstance(configuration, Mapping):
             specs = [spec_of(name, table) for name, table in configuration.items()]
         else:
@@ -72,13 +67,13 @@ class ScheduleOperations(Connected):
     async def set_schedule(
         self,
         name: str,
-        job: "str | Job[..., Any]",
+        job: str | Job[..., Any],
         *,
         every: Duration | None = None,
         cron: str | None = None,
         timezone: str | None = None,
         params: Any = None,
-        overlap: "Overlap" = "skip",
+        overlap: Overlap = "skip",
         jitter: Duration = 0,
         enabled: bool = True,
     ) -> Schedule:
@@ -86,9 +81,6 @@ class ScheduleOperations(Connected):
 
         A bad cadence or parameter is refused. A job that is not registered yet is waited for, as its `last_error` says.
         """
-        from orchestrator.schedule_file import spec_of
-        from orchestrator.store.schedules_apply import configure
-
         table = {
             "job": job if isinstance(job, str) else job.name,
             "every": every if every is None or isinstance(every, str) else f"{to_seconds(every, 'every'):.3f}s",
@@ -110,8 +102,6 @@ class ScheduleOperations(Connected):
 
     async def remove_schedule(self, name: str) -> Schedule:
         """Retires one that `set_schedule` made. It keeps its history, and `set_schedule` brings it back."""
-        from orchestrator.store.schedules_apply import without
-
         async with self._changing() as (queries, _):
             row = await _stored(queries, name)
             if row.source == "file" and not row.removed:
@@ -143,13 +133,11 @@ class ScheduleOperations(Connected):
             await schedules.save(queries, [rules.settle(switched, was_enabled=row.enabled)])
         return await self.schedule(name)
 
-    async def _rules(self, queries: Queries) -> "Rules":
-        from orchestrator.store.schedules_rules import Rules
-
+    async def _rules(self, queries: Queries) -> Rules:
         return await Rules.read(queries, self._catalog, self.settings.heartbeat)
 
     @contextlib.asynccontextmanager
-    async def _changing(self) -> AsyncIterator[tuple[Queries, "Rules"]]:
+    async def _changing(self) -> AsyncIterator[tuple[Queries, Rules]]:
         async with self.database.transaction() as queries:
             await schedules.lock(queries)
             yield queries, await self._rules(queries)

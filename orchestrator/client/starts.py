@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator, Iterable, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator.client.jobs import JobOperations
 from orchestrator.durations import Duration
@@ -13,15 +13,13 @@ from orchestrator.store import starts
 from orchestrator.store.database import Queries
 from orchestrator.store.runs import Run, get_run
 from orchestrator.tracing import start_span
-
-if TYPE_CHECKING:
-    from orchestrator.jobs.job import Job
+lazy from orchestrator.jobs.job import Job
 
 
 class StartOperations(JobOperations):
     async def start(
         self,
-        job: "str | Job[..., Any]",
+        job: str | Job[..., Any],
         params: Any = None,
         *,
         ids: Iterable[Any] | None = None,
@@ -42,7 +40,7 @@ class StartOperations(JobOperations):
         return (await self._start([Start.of(job, params, ids=ids, delay=delay, **options)], connection, traceparent))[0]
 
     async def start_many(
-        self, job: "str | Job[..., Any]", params: Iterable[Any], *, id: str | None = None, connection: Any = None
+        self, job: str | Job[..., Any], params: Iterable[Any], *, id: str | None = None, connection: Any = None
     ) -> list[Run]:
         """One run for each set of parameters. All are checked first, and then stored 500 at a time.
 

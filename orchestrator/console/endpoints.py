@@ -6,7 +6,7 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
 from starlette.datastructures import Headers
@@ -16,8 +16,6 @@ from starlette.responses import Response
 from orchestrator.client import Client
 from orchestrator.console.guard import Access
 from orchestrator.console.refusals import Refused, invalid_request
-
-Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,9 @@ class Section:
         self.tag = tag
         self.endpoints: list[Endpoint] = []
 
-    def on(self, method: str, path: str, *, covers: str | None = None) -> Callable[[Handler], Handler]:
+    def on[Handler: Callable[..., Awaitable[Any]]](
+        self, method: str, path: str, *, covers: str | None = None
+    ) -> Callable[[Handler], Handler]:
         def add(handler: Handler) -> Handler:
             self.endpoints.append(Endpoint(method, f"/api{path}", handler, self.tag, covers))
             return handler

@@ -5,15 +5,13 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate
 
 from orchestrator.runtime import Runtime
 from orchestrator.store import retention
 from orchestrator.store.database import Queries
 from orchestrator.store.journal import Journal
 
-P = ParamSpec("P")
-T = TypeVar("T")
 log = logging.getLogger("orchestrator.core")
 
 _NAME = "retention"
@@ -79,7 +77,7 @@ class Sweep:
             await self._batch(retention.forget_pruned_runs, run_ids)
             after = run_ids[-1]
 
-    async def _batch(
+    async def _batch[**P, T](
         self, step: Callable[Concatenate[Queries, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Rests for as long as the batch before took, so that pruning uses half of one connection at most."""

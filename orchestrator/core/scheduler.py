@@ -101,7 +101,7 @@ class Scheduler:
                     moved = moved._replace(skipped=row.skipped + 1, last_skipped_at=slot)
                 else:
                     runs.append(rules.new_run(row, slot))
-            except (InvalidInput, UnknownJob):
+            except InvalidInput, UnknownJob:
                 moved = rules.settle(row)
                 log.warning("The schedule %r cannot run. %s", row.name, moved.error)
             rows.append(moved)

@@ -22,7 +22,7 @@ def vendor_api() -> Starlette:
     async def bulk(request: Request) -> JSONResponse:
         try:
             names = {int(account["id"]): account["name"].strip() for account in await request.json()}
-        except (ValueError, TypeError, LookupError, AttributeError):
+        except ValueError, TypeError, LookupError, AttributeError:
             return JSONResponse({"error": 'Send a JSON array like [{"id": 1, "name": "Acme"}]'}, 400)
         if not all(names.values()):
             return JSONResponse({"error": "A name is blank"}, 422)

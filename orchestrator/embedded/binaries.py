@@ -60,7 +60,7 @@ def _version(folder: Path, account: Account) -> int:
         answer = subprocess.check_output(
             [folder / "postgres", "--version"], text=True, stderr=subprocess.DEVNULL, **account.process_options()
         )
-    except (OSError, subprocess.CalledProcessError):
+    except OSError, subprocess.CalledProcessError:
         return 0
     found = re.search(r"\(PostgreSQL\) (\d+)", answer)
     return int(found[1]) if found else 0

@@ -14,7 +14,7 @@ def running_database_url(folder: Path) -> str | None:
     try:
         with (folder / _FILE).open() as file:
             return None if try_lock(file.fileno(), shared=True) else file.read()
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
+    except FileNotFoundError, NotADirectoryError, PermissionError:
         return None
 
 

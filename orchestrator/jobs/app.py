@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from orchestrator.durations import Duration, to_seconds
 from orchestrator.errors import InvalidInput
@@ -12,10 +12,6 @@ from orchestrator.jobs.limits import Budget, Resource, calls_per_second
 from orchestrator.jobs.retry import Retry
 from orchestrator.jobs.sources import Source
 from orchestrator.jobs.subscriber import DEFAULT_CONCURRENCY, StartingPoint, Subscriber, names_of
-
-P = ParamSpec("P")
-R = TypeVar("R")
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _refuse_bare(argument: object, decorator: str) -> None:
@@ -30,7 +26,7 @@ class App:
         self._resources: dict[str, Resource] = {}
         self._lifespan: Callable[..., Any] | None = None
 
-    def job(
+    def job[**P, R](
         self,
         _bare: None = None,
         /,
@@ -80,7 +76,7 @@ class App:
 
         return register
 
-    def subscriber(
+    def subscriber[F: Callable[..., Any]](
         self,
         _bare: None = None,
         /,
@@ -136,7 +132,7 @@ class App:
             raise InvalidInput(f"The resource {name} is defined twice with different limits. Define it once.")
         return resource
 
-    def lifespan(self, fn: F) -> F:
+    def lifespan[F: Callable[..., Any]](self, fn: F) -> F:
         """Registers a generator that is opened once for each process. What it yields is `page.context`."""
         if self._lifespan is not None:
             raise InvalidInput("An app has one lifespan. Yield a tuple or an object to share several things.")

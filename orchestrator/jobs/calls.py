@@ -1,5 +1,6 @@
 """Calls the author's functions, whether they are `async def` or plain."""
 
+import annotationlib
 import asyncio
 import contextlib
 import inspect
@@ -9,6 +10,11 @@ from typing import Any
 
 import anyio
 import anyio.to_thread
+
+
+def signature(fn: Callable[..., Any]) -> inspect.Signature:
+    """Its annotations may name what is defined further down, or only for a type checker."""
+    return inspect.signature(fn, annotation_format=annotationlib.Format.FORWARDREF)
 
 
 class ThreadCall:

@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass, replace
 from datetime import UTC
 from typing import Any, Literal
+lazy from email.utils import parsedate_to_datetime
 
 from orchestrator.errors import InvalidInput
 from orchestrator.jobs.errors import RetryableError, Snooze, TerminalError, Throttled
@@ -169,11 +170,7 @@ def _of_status(status: int, headers: Any, method: str | None, url: object, body:
     )
 
 
-# Python renames these two in 3.13. Messages are grouped by their text, so it must not depend on the worker's version.
-_PHRASES = {status.value: status.phrase for status in http.HTTPStatus} | {
-    413: "Request Entity Too Large",
-    422: "Unprocessable Entity",
-}
+_PHRASES = {status.value: status.phrase for status in http.HTTPStatus}
 
 
 def _origin(method: str | None, url: object) -> str:
@@ -188,11 +185,9 @@ def _retry_after(header: str | None) -> float | None:
         return None
     if re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", header):
         return min(float(header), _LONGEST_WAIT)
-    from email.utils import parsedate_to_datetime  # Slow to import and seldom needed.
-
     try:
         moment = parsedate_to_datetime(header)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return None
     return min(max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time(), 0.0), _LONGEST_WAIT)
 

@@ -2,24 +2,22 @@
 
 import inspect
 import re
+import types
 import typing
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 
 from orchestrator.errors import InvalidInput
+from orchestrator.jobs.calls import signature
 from orchestrator.jobs.limits import Budget, Resource
 from orchestrator.jobs.page import Page
 from orchestrator.jobs.params import secret_names
 from orchestrator.jobs.retry import Retry
 from orchestrator.jobs.sources import Fetch, Ids, Source, Table, column_names
-
-P = ParamSpec("P")
-R = TypeVar("R")
-F = TypeVar("F", bound=Callable[..., Any])
 
 Classifier = Callable[[Exception], Exception | None]
 _ID_TYPES: dict[Any, str] = {int: "int8", str: "text", uuid.UUID: "uuid"}
@@ -32,7 +30,7 @@ def check_name(name: str, what: str) -> str:
 
 
 @dataclass(eq=False, kw_only=True)
-class Job(Generic[P, R]):
+class Job[**P, R]:
     """Made by `@app.job`. Calling it calls the handler."""
 
     handler: Callable[P, R]
@@ -62,7 +60,7 @@ class Job(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.handler(*args, **kwargs)
 
-    def finish(self, fn: F) -> F:
+    def finish[F: Callable[..., Any]](self, fn: F) -> F:
         """Registers the last step, which runs once after every lane and before `Completed`."""
         if self.finisher is not None:
             raise InvalidInput(f"The job {self.name} already has a finish step.")
@@ -86,7 +84,7 @@ class Job(Generic[P, R]):
             if not holds:
                 raise InvalidInput(f"In the job {self.name}, {rule}.")
         try:
-            inspect.signature(self.handler).bind(None)
+            signature(self.handler).bind(None)
         except TypeError:
             raise InvalidInput(f"The handler of {self.name} must take one argument, the page.") from None
 
@@ -142,20 +140,35 @@ def _takes_extras(model: type[BaseModel]) -> bool:
 
 
 def _annotated(job: Job[..., Any]) -> tuple[Any, Any]:
-    annotation = next(iter(inspect.signature(job.handler).parameters.values())).annotation
-    if isinstance(annotation, str):
-        if "[" not in annotation:
+    written = next(iter(signature(job.handler).parameters.values())).annotation
+    try:
+        annotation = _resolved(written, getattr(inspect.unwrap(job.handler), "__globals__", {}))
+        if typing.get_origin(annotation) is not Page:
             return None, None
-        try:
-            annotation = eval(annotation, getattr(inspect.unwrap(job.handler), "__globals__", {}))
-        except NameError as error:
-            raise InvalidInput(
-                f"The page's type in {job.name} cannot be read: {error}. Define it in the module."
-            ) from None
-    if typing.get_origin(annotation) is not Page:
-        return None, None
-    record, params = (None if _is_loose(kind) else kind for kind in typing.get_args(annotation))
+        record, params = (None if _is_loose(kind) else kind for kind in map(_unaliased, typing.get_args(annotation)))
+    except NameError as error:
+        if error.name in ("Page", "orchestrator", "Any") and "[" not in str(written):  # It asks for no types.
+            return None, None
+        raise InvalidInput(f"The page's type in {job.name} cannot be read: {error}. Define it in the module.") from None
     return record, params
+
+
+def _resolved(annotation: Any, names: dict[str, Any]) -> Any:
+    """Only this annotation, since the handler's others may name what only a type checker knows."""
+    holder = types.SimpleNamespace(__annotations__={"page": _unaliased(annotation)})
+    return _unaliased(typing.get_type_hints(holder, names, include_extras=True)["page"])
+
+
+def _unaliased(kind: Any) -> Any:
+    """Sees through `type Accounts = Page[Account]` and `type Paged[T] = Page[T]`."""
+    alias = typing.get_origin(kind) or kind
+    if not isinstance(alias, typing.TypeAliasType):
+        return kind
+    if alias is kind:
+        return _unaliased(alias.__value__)
+    given = dict(zip(alias.__type_params__, typing.get_args(kind), strict=False))
+    wanted = getattr(alias.__value__, "__parameters__", ())
+    return _unaliased(alias.__value__[tuple(given.get(name, Any) for name in wanted)]) if wanted else kind
 
 
 def _is_loose(kind: Any) -> bool:

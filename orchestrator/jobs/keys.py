@@ -40,7 +40,7 @@ def with_times(key: Any) -> Any:
     try:
         moment = datetime.fromisoformat(key) if ":" in key else key
         return moment.astimezone(UTC) if moment.tzinfo else moment
-    except (TypeError, ValueError, AttributeError, OverflowError):
+    except TypeError, ValueError, AttributeError, OverflowError:
         return key
 
 
@@ -114,7 +114,7 @@ def typed(values: Iterable[Any], type_name: str | None) -> list[Any]:
     for value in values:
         try:
             result.append(read(_any(value) if read is _text else value))
-        except (ValueError, ArithmeticError):
+        except ValueError, ArithmeticError:
             raise InvalidInput(f"The id {ascii(value)[:80]} does not fit the job's key, which is {expected}.") from None
     return result
 

@@ -22,7 +22,7 @@ class Outcome:
     error: BaseException | None = None
 
     @classmethod
-    def of(cls, error: BaseException, verdict: Verdict | None = None) -> "Outcome":
+    def of(cls, error: BaseException, verdict: Verdict | None = None) -> Outcome:
         verdict = verdict or classify(error)
         return cls(verdict.kind, verdict.message, verdict.after, verdict.oversized, error=error)
 

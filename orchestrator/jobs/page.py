@@ -6,10 +6,8 @@ from contextvars import ContextVar
 from datetime import date, datetime
 from decimal import Decimal
 from operator import itemgetter
-from typing import Any, Generic, Protocol, overload
+from typing import Any, Protocol, overload
 from uuid import UUID
-
-from typing_extensions import TypeVar
 
 from orchestrator.durations import Duration, to_seconds
 from orchestrator.errors import InvalidInput
@@ -21,9 +19,6 @@ from orchestrator.jobs.sources import Columns, column_names
 from orchestrator.jobs.staging import NOBODY, Staging, Write
 from orchestrator.jobs.text import clean
 
-Record = TypeVar("Record", default=Any)
-Params = TypeVar("Params", default=Any)
-T = TypeVar("T")
 Key = int | str | UUID | date | Decimal | tuple[Any, ...]
 
 _LOOK_BACK = 16
@@ -42,7 +37,7 @@ class Host(Protocol):
 
     async def fetch(self, sql: str, args: tuple[Any, ...]) -> list[dict[str, Any]]: ...
 
-    async def call(self, fn: Callable[[Any], Awaitable[T]], record: Any) -> T | Outcome:
+    async def call[T](self, fn: Callable[[Any], Awaitable[T]], record: Any) -> T | Outcome:
         """One call of `each`: takes a permit, and turns an error or an interruption into an outcome."""
 
     def each_began(self, callers: list[asyncio.Task[None]]) -> None:
@@ -55,7 +50,7 @@ class Host(Protocol):
         return outcome
 
 
-class Step(Staging, Generic[Params]):
+class Step[Params = Any](Staging):
     """What a page and a finish step share."""
 
     def __init__(self, host: Host, attempt: int) -> None:
@@ -72,7 +67,7 @@ class Step(Staging, Generic[Params]):
         return await self._host.fetch(sql, args)
 
 
-class Finish(Step[Params]):
+class Finish[Params = Any](Step[Params]):
     """The last step of a run. `states` has each lane's `page.state`, in lane order."""
 
     def __init__(self, host: Host, attempt: int, counts: Mapping[str, int], states: list[dict[str, Any]]) -> None:
@@ -86,7 +81,7 @@ class Finish(Step[Params]):
         return digest(self._host.original_id, "finish")
 
 
-class Page(Step[Params], Generic[Record, Params]):
+class Page[Record = Any, Params = Any](Step[Params]):
     """Some records, one handler call, one commit. A record that the handler does not mark is a success."""
 
     def __init__(
@@ -152,11 +147,11 @@ class Page(Step[Params], Generic[Record, Params]):
         self._outcomes[self._find(record)] = Outcome("retry", clean(str(reason)), seconds)
 
     @overload
-    def each(
+    def each[T](
         self, fn: Callable[[Record], Awaitable[T | None]], *, concurrency: int = 10
     ) -> Coroutine[Any, Any, list[T]]: ...
     @overload
-    def each(self, fn: Callable[[Record], T | None], *, concurrency: int = 10) -> Coroutine[Any, Any, list[T]]: ...
+    def each[T](self, fn: Callable[[Record], T | None], *, concurrency: int = 10) -> Coroutine[Any, Any, list[T]]: ...
     def each(self, fn: Callable[[Record], Any], *, concurrency: int = 10) -> Coroutine[Any, Any, list[Any]]:
         """Calls `fn` for each unmarked record, and returns the results that are not None, in record order.
 
@@ -210,7 +205,7 @@ class Page(Step[Params], Generic[Record, Params]):
             self._known = dict(zip(self._keys, self._keys, strict=True))
         try:
             return list(map(self._known.__getitem__, map(itemgetter(*columns), rows)))
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             return [self._carried(self._known, row, columns) for row in rows]
 
     def _carried(self, known: dict[Any, Any], row: Any, columns: tuple[str, ...]) -> Any:
@@ -218,7 +213,7 @@ class Page(Step[Params], Generic[Record, Params]):
             key = key_of(row, columns)
             if key in known:
                 return known[key]
-        except (LookupError, AttributeError, TypeError):
+        except LookupError, AttributeError, TypeError:
             return NOBODY
         if NOBODY not in known:  # A vendor's JSON spells a UUID or a number as text.
             known.update({NOBODY: NOBODY} | {spell(own): own for own in self._keys} | known)

@@ -4,7 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+lazy import jsonschema_rs
+lazy from pydantic_core import to_jsonable_python
+
 from orchestrator.errors import InvalidInput, suggest
+lazy from orchestrator.jobs.text import clean
 
 MAX_BYTES = 1_000_000
 MASK = "********"
@@ -17,8 +21,6 @@ def _plain(value: Any) -> Any:
         return value.model_dump(by_alias=True, round_trip=True)
     if isinstance(value, Mapping):
         return dict(value)
-    from pydantic_core import to_jsonable_python
-
     return to_jsonable_python(value)
 
 
@@ -41,8 +43,6 @@ class ParamsCheck:
     """Checks parameters against the JSON Schema that a worker registered. No message repeats a value."""
 
     def __init__(self, job: str, schema: dict[str, Any]) -> None:
-        import jsonschema_rs
-
         self._job = job
         self._names = list(schema.get("properties", ()))
         self._closed = schema.get("additionalProperties") is False
@@ -69,8 +69,6 @@ _SECRET_WORDS = ("password", "passwd", "secret", "apikey", "credential", "privat
 
 def masked(params: Any, secret_names: frozenset[str] = frozenset()) -> Any:
     """Hides, at any depth, the fields typed as secrets, those named like one, and credentials in URLs."""
-    from orchestrator.jobs.text import clean
-
     if isinstance(params, dict):
         return {
             clean(name): MASK if name in secret_names or _sounds_secret(name) else masked(value, secret_names)

@@ -30,7 +30,7 @@ class Result:
         """Whether every record comes back as if it had not been reached."""
         return not self.kept and all(self.outcomes.get(key, self.error) is NOT_REACHED for key in keys)
 
-    def without(self, owner: Any, outcome: Outcome) -> "Result":
+    def without(self, owner: Any, outcome: Outcome) -> Result:
         """With one more record failed."""
         return _pruned(replace(self, outcomes=self.outcomes | {owner: outcome}))
 

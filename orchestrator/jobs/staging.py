@@ -5,17 +5,15 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from orchestrator.durations import Duration, to_seconds
 from orchestrator.errors import InvalidInput
 from orchestrator.jobs.params import encode_params
 from orchestrator.jobs.sources import PARAMETER, Columns, column_names
+lazy from orchestrator.jobs.job import Job
 
-if TYPE_CHECKING:
-    from orchestrator.jobs.job import Job
-
-NOBODY: Any = object()
+NOBODY: Any = sentinel("NOBODY")
 """The owner of a row that belongs to no record."""
 
 
@@ -36,13 +34,13 @@ class Start:
     @classmethod
     def of(
         cls,
-        job: "str | Job[..., Any]",
+        job: str | Job[..., Any],
         params: Any = None,
         *,
         ids: Iterable[Any] | None = None,
         delay: Duration | None = None,
         **options: Any,
-    ) -> "Start":
+    ) -> Start:
         if isinstance(ids, str | bytes):
             raise InvalidInput("ids must be a list of ids, not one string.")
         return cls(
@@ -64,7 +62,7 @@ class Write:
     key: tuple[str, ...] = ()
     owners: list[Any] = field(default_factory=list)
 
-    def absorb(self, later: "Write") -> bool:
+    def absorb(self, later: Write) -> bool:
         """Takes over its rows if they can go in the same statement, so that staging one at a time costs no more."""
         if later.kind in ("write", "start") or (later.kind, later.target, later.key) != (
             self.kind,
@@ -76,7 +74,7 @@ class Write:
         self.owners += later.owners
         return True
 
-    def only(self, keep: Callable[[Any], bool]) -> "Write":
+    def only(self, keep: Callable[[Any], bool]) -> Write:
         """The rows whose owner passes."""
         kept = [i for i, owner in enumerate(self.owners) if keep(owner)]
         return Write(self.kind, self.target, [self.rows[i] for i in kept], self.key, [self.owners[i] for i in kept])
@@ -120,7 +118,7 @@ class Staging:
 
     def start(
         self,
-        job: "str | Job[..., Any]",
+        job: str | Job[..., Any],
         params: Any = None,
         *,
         ids: Iterable[Any] | None = None,

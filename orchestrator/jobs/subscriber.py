@@ -1,6 +1,5 @@
 """A subscriber: a handler of status events, with its filter and policies."""
 
-import inspect
 import uuid
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any, Literal, get_args
 from orchestrator_events import JobStatus, Phase
 
 from orchestrator.errors import InvalidInput, suggest
+from orchestrator.jobs.calls import signature
 from orchestrator.jobs.job import Job, check_name
 from orchestrator.jobs.retry import Retry
 from orchestrator.jobs.staging import Staging
@@ -67,7 +67,7 @@ def names_of(given: str | Job[..., Any] | Iterable[str | Job[..., Any]] | None) 
 
 def _accepts(handler: Callable[..., Any], arguments: int) -> bool:
     try:
-        inspect.signature(handler).bind(*[None] * arguments)
+        signature(handler).bind(*[None] * arguments)
     except TypeError:
         return False
     return True

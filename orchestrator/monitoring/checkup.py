@@ -18,6 +18,7 @@ from orchestrator.settings import Settings
 from orchestrator.store.database import Database, is_outage
 from orchestrator.store.diagnosis import COUNT_LIMIT, Vitals, read_server, read_vitals
 from orchestrator.store.migrate import check_schema
+lazy from orchestrator.bus.kafka import KafkaBus
 
 _KAFKA_TIMEOUT = 20.0
 _LATE = 10.0
@@ -90,8 +91,6 @@ async def _check_schema(database: Database) -> Finding:
 async def _check_kafka(settings: Settings, queues: list[str]) -> list[Finding]:
     if not settings.kafka_servers:
         return [Finding("kafka", "ok", "Not configured, so only `orchestrator dev` can run, on the local bus.")]
-    from orchestrator.bus.kafka import KafkaBus
-
     topics = list(dict.fromkeys([*FIXED_TOPICS, *map(work_topic, queues)]))
     try:
         bus = KafkaBus(settings)

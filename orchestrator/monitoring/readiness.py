@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from orchestrator.durations import in_words
 from orchestrator.errors import Unavailable
@@ -14,15 +14,13 @@ from orchestrator.runtime import Runtime
 from orchestrator.store.diagnosis import ping
 from orchestrator.store.migrate import check_schema
 
-T = TypeVar("T")
-
 PROBE_TIMEOUT = 3.0
 _LOOP_TIMEOUT = PROBE_TIMEOUT + 1
 _FRESH_FOR = 0.5
 BLOCKED = {"process": "The event loop is blocked. Look for a blocking call in an async handler."}
 
 
-class Shared(Generic[T]):
+class Shared[T]:
     """Asks the service's event loop a question from any thread. However many callers ask, it is asked once at a time.
 
     Create it on that loop. `answer` raises `TimeoutError` if the loop is blocked.

@@ -5,18 +5,16 @@ import contextlib
 import functools
 import re
 from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import Any, Self
 
 import asyncpg
+lazy import pydantic_core
 
 from orchestrator.errors import InvalidInput
 from orchestrator.settings import Settings
 
-if TYPE_CHECKING:
-    Connection: TypeAlias = asyncpg.Connection[asyncpg.Record]
-else:
-    Connection = asyncpg.Connection
-Row: TypeAlias = asyncpg.Record
+type Connection = asyncpg.Connection[asyncpg.Record]
+type Row = asyncpg.Record
 
 _OUTAGES = (
     OSError,
@@ -91,10 +89,7 @@ class Database(Queries):
         from_json: Callable[[bytes], Any] | None = None,
     ) -> None:
         """The default `from_json` is quick to run but slow to import."""
-        if from_json is None:
-            from pydantic_core import from_json
-
-        self._from_json = from_json
+        self._from_json = from_json or pydantic_core.from_json
         self._url = url or settings.database_url
         if not self._url:
             raise InvalidInput(
@@ -160,7 +155,7 @@ class Database(Queries):
         connection: Any = await self._pool.acquire()
         try:
             yield connection
-        except (TimeoutError, asyncio.CancelledError):
+        except TimeoutError, asyncio.CancelledError:
             # A silent server would not answer the clean-up either.
             with contextlib.suppress(asyncpg.InterfaceError):
                 connection.terminate()
@@ -227,9 +222,7 @@ class Session(Queries):
 
 
 def _to_json(value: Any) -> bytes:
-    from pydantic_core import to_json
-
-    return to_json(value)
+    return pydantic_core.to_json(value)
 
 
 async def _keep_session(_: Any) -> None:

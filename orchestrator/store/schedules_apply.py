@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from orchestrator.durations import in_words
 from orchestrator.schedule_file import ScheduleSpec
@@ -13,7 +13,6 @@ from orchestrator.store.schedules import ScheduleRow
 from orchestrator.store.schedules_rules import Rules
 from orchestrator.store.schedules_view import shown_params
 
-T = TypeVar("T")
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
@@ -87,7 +86,7 @@ async def apply_file(queries: Queries, specs: Sequence[ScheduleSpec], rules: Rul
     return applied
 
 
-def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
+def _batches[T](items: Sequence[T]) -> Iterator[Sequence[T]]:
     return (items[first : first + schedules.BATCH] for first in range(0, len(items), schedules.BATCH))
 
 

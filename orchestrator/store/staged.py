@@ -1,7 +1,7 @@
 """Applies staged writes in a transaction, and narrows a refusal down to the records that cause it."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import asyncpg
 
@@ -12,8 +12,6 @@ from orchestrator.store.database import Database, Queries
 from orchestrator.store.joined import joined
 from orchestrator.store.shapes import Shapes
 from orchestrator.store.table_writes import BadRow, write_rows
-
-T = TypeVar("T")
 
 _COMMITTED = Outcome("terminal", "A staged write ended the page's transaction. Take out its BEGIN and COMMIT")
 
@@ -38,7 +36,7 @@ class StagedWrites:
         self.refused: dict[Any, Outcome] = {}
         self.statements = 0
 
-    async def commit(self, then: Callable[[Queries], Awaitable[T]], *, may_join: bool = False) -> T:
+    async def commit[T](self, then: Callable[[Queries], Awaitable[T]], *, may_join: bool = False) -> T:
         """`then` runs last in the same transaction. It may be called again after a rollback.
 
         `may_join` says that it is one plain SELECT unless a record is refused, so that it can carry the write.

@@ -61,7 +61,7 @@ def _groups(write: Write) -> Iterator[list[int]]:
         try:
             keys = list(map(itemgetter(*write.key), rows))
             repeats = len(set(keys)) < len(keys)
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             raise BadRow(f"A row for {write.target} lacks a usable {', '.join(write.key)}, its key.") from None
         with contextlib.suppress(TypeError):  # Locking in key order avoids deadlocks; mixed types have no order.
             positions = sorted(positions, key=keys.__getitem__)

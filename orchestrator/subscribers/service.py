@@ -15,6 +15,7 @@ from orchestrator.store.subscribers import register_subscriber, starting_point
 from orchestrator.subscribers import retries
 from orchestrator.subscribers.courier import Courier
 from orchestrator.subscribers.feed import Feed
+lazy from orchestrator.subscribers.webhook_file import read_webhooks
 
 log = logging.getLogger("orchestrator")
 
@@ -29,8 +30,6 @@ def subscriber_service(app: App, context: object) -> Callable[[Runtime], Awaitab
         subscribers = dict(app.subscribers)
         async with contextlib.AsyncExitStack() as stack:
             if runtime.settings.webhooks:
-                from orchestrator.subscribers.webhook_file import read_webhooks
-
                 for webhook, endpoint in read_webhooks(Path(runtime.settings.webhooks)):
                     if subscribers.setdefault(webhook.name, webhook) is not webhook:
                         raise InvalidInput(f"A subscriber and a webhook are both named {webhook.name}. Rename one.")

@@ -28,7 +28,7 @@ from orchestrator.store.table_reads import as_dicts
 from orchestrator.subscribers.service import subscriber_service
 from orchestrator.testing.clock import POLL, Clock
 
-_LIFESPAN: Any = object()
+_LIFESPAN: Any = sentinel("_LIFESPAN")
 _DEFAULTS: dict[str, Any] = {"heartbeat": 0.02, "shutdown_grace": 0.5, "job_grace": 0}
 
 

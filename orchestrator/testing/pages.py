@@ -92,7 +92,7 @@ async def run_page(
         raise InvalidInput(f"The job {job.name} has no source, so its page has no records.")
     try:
         all_keys = [key_of(record, job.key) for record in given]
-    except (KeyError, AttributeError):
+    except KeyError, AttributeError:
         raise InvalidInput(f"Each record of {job.name} needs its key: {', '.join(job.key)}.") from None
     if len(set(all_keys)) < len(all_keys):
         raise InvalidInput("Two records have the same key. Give each its own.")

@@ -35,7 +35,7 @@ def orchestrator_database_url(orchestrator_server_url: str) -> Iterator[str]:
 
 
 @pytest.fixture
-def start_engine(orchestrator_database_url: str) -> "StartEngine":
+def start_engine(orchestrator_database_url: str) -> StartEngine:
     """`async with start_engine(app) as engine` runs the app's jobs, schedules and subscribers on that database."""
     from orchestrator.testing.engine import open_engine
 

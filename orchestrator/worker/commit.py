@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import asyncpg
 import orjson
@@ -22,10 +22,7 @@ from orchestrator.store.runs import get_run
 from orchestrator.store.staged import StagedWrites, WritesRefused
 from orchestrator.store.starts import BATCH, NewRun, insert_runs, prepare
 from orchestrator.worker.position import Ledger, Settlement
-
-if TYPE_CHECKING:
-    from orchestrator.worker.hold import Hold
-
+lazy from orchestrator.worker.hold import Hold
 
 # These look like an outage, but in an author's statement they do not pass. Nor does writing to a replica.
 _LASTING = (asyncpg.ConfigurationLimitExceededError, asyncpg.OutOfMemoryError)
@@ -43,7 +40,7 @@ class Committed:
 class Commit:
     """`decide` turns the result into a settlement. It is asked again whenever the database changes the result."""
 
-    def __init__(self, hold: "Hold", result: Result, decide: Callable[[Result], Settlement], began: float) -> None:
+    def __init__(self, hold: Hold, result: Result, decide: Callable[[Result], Settlement], began: float) -> None:
         self._hold, self._worker, self._station = hold, hold.worker, hold.station
         self._result, self._decide, self._began = result, decide, began
         self._written_abroad = False
@@ -134,7 +131,7 @@ class Commit:
                     is_plain = not (children or result.outcomes or result.error or self._decide(result).ledger)
                     return await staged.commit(finish, may_join=is_plain)
                 await staged.commit(check_fence)
-        except (Fenced, WritesRefused):
+        except Fenced, WritesRefused:
             raise
         except Exception as error:
             too_slow = isinstance(error, TimeoutError) or getattr(error, "sqlstate", None) == "57014"

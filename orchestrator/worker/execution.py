@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 from orchestrator.durations import in_words
 from orchestrator.errors import InvalidInput
@@ -15,8 +15,6 @@ from orchestrator.store.database import is_outage
 from orchestrator.store.table_reads import as_dicts
 from orchestrator.worker.gate import Closed, Turn
 from orchestrator.worker.station import Station
-
-T = TypeVar("T")
 
 _WRAP_UP = 5.0
 
@@ -148,7 +146,7 @@ class Execution:
     def half_done(self, outcome: Outcome) -> Outcome:
         return self._unless_unsafe(outcome, "terminal", True)
 
-    async def call(self, fn: Callable[[Any], Awaitable[T]], record: Any) -> T | Outcome:
+    async def call[T](self, fn: Callable[[Any], Awaitable[T]], record: Any) -> T | Outcome:
         gate = self._gate
         if gate is not None and not self._take_permit() and not self._is_stopping():  # The first uses the page's.
             try:

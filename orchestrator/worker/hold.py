@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import orjson
 
@@ -26,13 +26,11 @@ from orchestrator.worker.position import Chunk, Ledger, Pending, Position, Settl
 from orchestrator.worker.reading import Plan, params_key
 from orchestrator.worker.settle import pin, settle
 from orchestrator.worker.station import Station
-
-if TYPE_CHECKING:
-    from orchestrator.worker.service import Worker
+lazy from orchestrator.worker.service import Worker
 
 log = logging.getLogger("orchestrator.worker")
 
-current_hold: ContextVar["Hold | None"] = ContextVar("current_hold", default=None)
+current_hold: ContextVar[Hold | None] = ContextVar("current_hold", default=None)
 
 CRASHES_BEFORE_ALONE = 2
 CRASHES_ALONE = 2
@@ -42,7 +40,7 @@ _HUNG = Outcome("dead", "The page passed its timeout and could not be stopped, s
 
 
 class Hold:
-    def __init__(self, worker: "Worker", station: Station, wanted: Wanted, row: Row) -> None:
+    def __init__(self, worker: Worker, station: Station, wanted: Wanted, row: Row) -> None:
         self.worker, self.station, self._job = worker, station, station.job
         self.run_id, self.lane = wanted.run_id, wanted.lane
         self.token, self.version, step, crashes, plan, cursor, memo, pending, self._page_state = row[:9]

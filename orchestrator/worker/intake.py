@@ -3,10 +3,9 @@
 import hashlib
 import time
 from collections.abc import Callable, Mapping
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 from pydantic import Field, TypeAdapter, ValidationError
-from typing_extensions import TypedDict
 
 from orchestrator.bus.base import Consumer, Partition, work_topic
 from orchestrator.bus.rendering import CLAIMED

@@ -35,7 +35,7 @@ class Pending:
     """With `at_most_once`: the lane's count of crashes when the handler was about to be called."""
 
     @classmethod
-    def load(cls, text: str) -> "Pending":
+    def load(cls, text: str) -> Pending:
         stored = orjson.loads(text)
         return cls(**stored | {"parts": [Part(**part) for part in stored["parts"]]})
 

@@ -102,7 +102,7 @@ class Reader:
                 keys = [key_of(record, key) for record in records]
             if None in set(keys):
                 raise KeyError
-        except (KeyError, AttributeError, TypeError):
+        except KeyError, AttributeError, TypeError:
             raise InvalidInput(
                 f"A record has no usable {', '.join(key)}. Name its identifying field with `key=`."
             ) from None

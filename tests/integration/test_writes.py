@@ -222,3 +222,19 @@ async def test_a_lone_write_shares_a_statement_with_its_checkpoint_and_still_fai
         assert await e.sql("SELECT array_agg(value ORDER BY account_id) FROM score") == [([1, 1, 2, 2, 3, 0, 4, 5, 5],)]
         same_commit = f"SELECT account_id FROM score s, {settings.namespace}.runs r WHERE s.xmin = r.xmin ORDER BY 1"
         assert await e.sql(same_commit) == [(9,), (10,)]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["a,b", "{x}", "NULL", "null", "", " padded ", "[1]", "it's", "é😀", None],
+        ['say "hi"', "back\\slash", "two\nlines", "tab\t", "NULL", "", "{", "}", ",", None],
+    ],
+    ids=["plain", "escaped"],
+)
+async def test_text_that_looks_like_array_syntax_is_stored_as_it_is(settings, texts):
+    async def handler(page: Page):
+        page.insert("audit", [{"account_id": id, "note": text} for id, text in enumerate(texts, 1)])
+
+    _, errors, rows = await run_once(settings, handler, "SELECT note FROM audit ORDER BY account_id")
+    assert ([note for (note,) in rows], errors) == (texts, {})

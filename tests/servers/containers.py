@@ -16,7 +16,7 @@ def docker_answers() -> bool:
     try:
         with contextlib.closing(docker.from_env(timeout=3)) as client:
             return bool(client.ping())
-    except (docker.errors.DockerException, OSError):
+    except docker.errors.DockerException, OSError:
         return False
 
 

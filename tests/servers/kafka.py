@@ -18,11 +18,11 @@ from orchestrator.embedded.process import ServerProcess
 from .containers import docker_answers, kafka_container
 from .ports import free_port
 from .proxy import StallingProxy
-from .tools import kafka_classpath, require, run
+from .tools import kafka_classpath, require, require_java, run
 
 _SETTING = "ORCHESTRATOR_TEST_KAFKA_SERVERS"
 _CLUSTER_ID = "aGVhcnRiZWF0LXRlc3RzIQ"
-_QUICK_START = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
+_QUICK_START = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:+UseCompactObjectHeaders"]
 
 
 @contextlib.contextmanager
@@ -44,7 +44,7 @@ def install_kafka() -> None:
     """Installs now whatever `provide_kafka` would install on first use."""
     require("kcat")
     if not os.environ.get(_SETTING) and not docker_answers():
-        require("java")
+        require_java()
         kafka_classpath()
 
 
@@ -138,7 +138,8 @@ class LocalKafka:
         self._parent = parent
 
     def __enter__(self) -> Self:
-        require("java", "kcat")
+        require_java()
+        require("kcat")
         java = ["java", "-Xmx512m", "-XX:-UsePerfData", "-Dlog4j2.level=WARN", "-cp", kafka_classpath()]
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kafka-", dir=self._parent)))
@@ -230,7 +231,7 @@ def _live_brokers(address: str) -> set[int]:
     try:
         socket.create_connection((host, int(port)), 1).close()  # kcat takes its whole timeout to notice a refusal
         metadata = subprocess.check_output(["kcat", "-b", address, "-LJ", "-m", "2"], stderr=subprocess.DEVNULL)
-    except (OSError, subprocess.CalledProcessError):
+    except OSError, subprocess.CalledProcessError:
         return set()
     return {broker["id"] for broker in json.loads(metadata)["brokers"]}
 

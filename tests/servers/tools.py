@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -10,10 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 KAFKA_VERSION = "4.4.0"
-_LOG4J_VERSION = "2.25.5"
+JAVA_VERSION = 25
+_LOG4J_VERSION = "2.26.1"
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "heartbeat-orchestrator"
 _PACKAGES = {"mvn": "maven", "kcat": "kcat", "pgbouncer": "pgbouncer", "chromium": "chromium"}
-_APT = _PACKAGES | {"java": "default-jre-headless"}
+_APT = _PACKAGES | {"java": f"openjdk-{JAVA_VERSION}-jre-headless"}
 _BREW = _PACKAGES | {"java": "openjdk"}
 _JARS = [
     ("org.apache.kafka", "kafka_2.13", KAFKA_VERSION),
@@ -48,10 +50,18 @@ def require(*programs: str) -> None:
             raise RuntimeError(f"The tests need {', '.join(missing)} on the PATH, and cannot install it here.")
 
 
+def require_java() -> None:
+    require("java")
+    found = subprocess.check_output(["java", "--version"], text=True).splitlines()[0]
+    if int(re.search(r"\d+", found)[0]) < JAVA_VERSION:
+        raise RuntimeError(f"The tests' Kafka needs Java {JAVA_VERSION} or newer first on the PATH, not {found}.")
+
+
 def kafka_classpath() -> str:
     jars = _CACHE / f"kafka-{KAFKA_VERSION}"
     if not jars.exists():
-        require("java", "mvn")
+        require_java()
+        require("mvn")
         with _installing(), tempfile.TemporaryDirectory(dir=_CACHE) as scratch:
             if not jars.exists():
                 _download(Path(scratch)).rename(jars)

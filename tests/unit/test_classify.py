@@ -93,7 +93,7 @@ async def test_the_message_has_no_query(library: str, vendor: str) -> None:
     method = "" if library == "urllib" else "POST "
     body = "" if library in ("urllib", "aiohttp") else ": bad name\ufffd"
     verdict = await post(library, f"{vendor}/422?who=ann")
-    assert verdict.message == f"HTTP 422 Unprocessable Entity from {method}{vendor}/422{body}"
+    assert verdict.message == f"HTTP 422 Unprocessable Content from {method}{vendor}/422{body}"
 
 
 @every_library

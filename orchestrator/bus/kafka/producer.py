@@ -52,7 +52,7 @@ class Publisher:
             self._producer.abort()
             self._producer = None
 
-    async def _start(self) -> "_Producer":
+    async def _start(self) -> _Producer:
         async with self._starting:
             if self._producer is None:
                 producer = _Producer(self._cluster, await self._cluster.client_arguments())

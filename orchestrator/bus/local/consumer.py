@@ -70,7 +70,7 @@ class LocalConsumer:
                 async with asyncio.timeout(_JOURNAL_TIMEOUT) if self._durable else contextlib.nullcontext():
                     if records := await self._read():
                         return records
-            except (Unavailable, TimeoutError):
+            except Unavailable, TimeoutError:
                 self._woken = False
             if (left := deadline - time.monotonic()) <= 0:
                 return []

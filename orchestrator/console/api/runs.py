@@ -111,7 +111,7 @@ async def _events(call: Call, run: Run) -> AsyncIterator[bytes]:
                 change = asyncio.ensure_future(anext(changes))
             else:
                 yield b": still here\n\n"
-    except (StopAsyncIteration, NotFound):
+    except StopAsyncIteration, NotFound:
         return
     finally:
         change.cancel()
