@@ -4,6 +4,8 @@ import re
 import sys
 import types
 import uuid
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -31,7 +33,8 @@ def blocks(page: str, section: str | None = None, language: str = "python") -> l
 
 def load(page: str, section: str | None = None, **names) -> types.ModuleType:
     """Runs those Python blocks as one module, which begins with `names`. Tracebacks point into the page."""
-    module = types.ModuleType(f"doc_{uuid.uuid4().hex}")
+    loader = SourceFileLoader(f"doc_{uuid.uuid4().hex}", str(ROOT / page))
+    module = module_from_spec(spec_from_loader(loader.name, loader))
     vars(module).update(names)
     sys.modules[module.__name__] = module  # pydantic and pickle look classes up by their module.
     for line, code in _found(page, section, "python"):

@@ -1,4 +1,4 @@
-"""Takes lanes back from workers whose lease has lapsed."""
+"""Takes lanes back from workers whose lease has lapsed, and locks from other processes that have frozen."""
 
 import logging
 import math
@@ -6,8 +6,8 @@ import time
 
 import asyncpg
 
-from orchestrator.runtime import Runtime
-from orchestrator.store import workers
+from orchestrator.runtime import Runtime, alongside
+from orchestrator.store import stalls, workers
 
 log = logging.getLogger("orchestrator.core")
 
@@ -21,7 +21,16 @@ class Rescuer:
         self._contact_since = self._last_contact = time.monotonic()
 
     async def run(self) -> None:
-        await self._runtime.repeat("rescuer", self.run_once, self._interval)
+        repeat = self._runtime.repeat
+        await alongside(
+            repeat("rescuer", self.run_once, self._interval), repeat("stalls", self.end_stalls, self._lease)
+        )
+
+    async def end_stalls(self) -> bool:
+        """A process that was running would have given the statement up by now."""
+        for name in await stalls.end_stalled_sessions(self._runtime.database, self._runtime.settings.database_timeout):
+            log.warning("Ended a session of %s, which fell silent in the middle of a statement", name)
+        return False
 
     async def run_once(self) -> bool:
         try:

@@ -1,5 +1,6 @@
-"""When core may end a lease, pass by pass."""
+"""When core may end a lease or a session, pass by pass."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import asyncpg
@@ -7,9 +8,10 @@ import pytest
 
 from orchestrator.core import rescuer
 from orchestrator.runtime import Runtime
-from orchestrator.store import workers
-from orchestrator.store.database import Session
+from orchestrator.store import schedules, workers
+from orchestrator.store.database import Database, Session
 from orchestrator.store.starts import new_id
+from tests.waiting import until
 
 
 @pytest.fixture
@@ -53,3 +55,26 @@ async def test_a_core_that_may_not_end_transactions_says_so_and_ends_the_lease(s
     finally:
         await frozen.close()
         await database.execute(f"DROP ROLE {role}")
+
+
+async def test_a_core_that_falls_silent_in_the_middle_of_a_statement_loses_its_locks(settings, database):
+    subject = rescuer.Rescuer(Runtime(replace(settings, database_timeout=0.5), database, bus=None))
+    async with Database(settings) as pool:
+        frozen, bystander = [await pool.connect() for _ in range(2)]
+    try:
+        await frozen.execute(f"SET application_name = 'orchestrator core 1'; SET search_path = {settings.namespace}")
+        await frozen.execute("BEGIN; SET LOCAL idle_in_transaction_session_timeout = '1s'")
+        await bystander.execute("SET application_name = 'billing'; BEGIN")
+        await bystander.prepare("SELECT 1")
+        await frozen.execute("SELECT FROM scheduler FOR UPDATE")
+        await frozen.prepare("SELECT 1")
+
+        async def is_free():
+            await subject.end_stalls()
+            return await schedules.try_lock(database)
+
+        await until(is_free)
+        assert await bystander.fetchval("SELECT 1") == 1
+    finally:
+        frozen.terminate()
+        bystander.terminate()
