@@ -95,7 +95,7 @@ class Types:
     def __init__(self, job: Job[..., Any]) -> None:
         self._job = job
         record, params = _annotated(job)
-        self.record_type = record
+        self.record_type = _bare(record)
         self.records: TypeAdapter[list[Any]] | None = None if record is None else TypeAdapter(list[record])  # type: ignore[valid-type]
         self.params: TypeAdapter[Any] | None = None if params is None else TypeAdapter(params)
         self._keeps_extras = isinstance(params, type) and issubclass(params, BaseModel) and _takes_extras(params)
@@ -142,7 +142,7 @@ def _takes_extras(model: type[BaseModel]) -> bool:
 def _annotated(job: Job[..., Any]) -> tuple[Any, Any]:
     written = next(iter(signature(job.handler).parameters.values())).annotation
     try:
-        annotation = _resolved(written, getattr(inspect.unwrap(job.handler), "__globals__", {}))
+        annotation = _bare(_resolved(written, getattr(inspect.unwrap(job.handler), "__globals__", {})))
         if typing.get_origin(annotation) is not Page:
             return None, None
         record, params = (None if _is_loose(kind) else kind for kind in map(_unaliased, typing.get_args(annotation)))
@@ -169,6 +169,13 @@ def _unaliased(kind: Any) -> Any:
     given = dict(zip(alias.__type_params__, typing.get_args(kind), strict=False))
     wanted = getattr(alias.__value__, "__parameters__", ())
     return _unaliased(alias.__value__[tuple(given.get(name, Any) for name in wanted)]) if wanted else kind
+
+
+def _bare(kind: Any) -> Any:
+    """Without `Annotated` or `NewType` around it."""
+    if typing.get_origin(kind) is typing.Annotated:
+        return _bare(_unaliased(kind.__origin__))
+    return _bare(kind.__supertype__) if isinstance(kind, typing.NewType) else kind
 
 
 def _is_loose(kind: Any) -> bool:

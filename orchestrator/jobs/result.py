@@ -1,5 +1,6 @@
 """What one call of a handler leaves to commit."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -77,13 +78,16 @@ def validated(
     try:
         return adapter.validate_python(records, by_name=True), keys, {}
     except ValidationError as error:
-        refused = {problem["loc"][0] for problem in error.errors(include_url=False, include_input=False)}
+        suspects: Iterable[Any] = {
+            problem["loc"][0] for problem in error.errors(include_url=False, include_input=False)
+        }
+    except AttributeError, LookupError, TypeError:  # A validator tripped over some record.
+        suspects = range(len(records))
     invalid = {}
-    for position in refused:
-        assert isinstance(position, int)
+    for position in suspects:
         try:
             adapter.validate_python([records[position]], by_name=True)
-        except ValidationError as error:
+        except (ValidationError, AttributeError, LookupError, TypeError) as error:
             invalid[keys[position]] = Outcome("terminal", Outcome.of(error).message.replace(" 0.", " "))
     valid = [record for key, record in zip(keys, records, strict=True) if key not in invalid]
     return adapter.validate_python(valid, by_name=True), [key for key in keys if key not in invalid], invalid

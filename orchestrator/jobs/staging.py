@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, is_dataclass
 from datetime import datetime
 from typing import Any, Literal
 
@@ -153,7 +153,7 @@ def _ends_transaction(sql: str) -> bool:
 
 def _listed(rows: Iterable[Any]) -> list[Any]:
     """One row may stand for a list of one."""
-    return [rows] if isinstance(rows, Mapping) or hasattr(rows, "model_dump") else list(rows)
+    return [rows] if isinstance(rows, Mapping) or hasattr(rows, "model_dump") or is_dataclass(rows) else list(rows)
 
 
 def _mappings(rows: Iterable[Any]) -> list[dict[str, Any]]:
@@ -163,7 +163,15 @@ def _mappings(rows: Iterable[Any]) -> list[dict[str, Any]]:
 
 def _mapping(row: Any) -> dict[str, Any]:
     if hasattr(row, "model_dump"):
-        return dict(row.model_dump())
+        # An optional field that was never given must not erase a stored value, as a dict without it would not.
+        given = row.model_fields_set
+        return {
+            name: value
+            for name, value in row.model_dump().items()
+            if value is not None or name in given or name not in type(row).model_fields
+        }
+    if is_dataclass(row) and not isinstance(row, type):
+        return asdict(row)
     if hasattr(row, "keys"):
         return dict(row)
-    raise InvalidInput(f"A row must be a dict or a pydantic model, not {type(row).__name__}.")
+    raise InvalidInput(f"A row must be a dict, a dataclass or a pydantic model, not {type(row).__name__}.")

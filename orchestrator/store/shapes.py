@@ -13,9 +13,11 @@ def quoted(name: str) -> str:
 
 class Column(NamedTuple):
     sql_type: str
-    """Without its length, because a cast to `varchar(10)` would cut a value that an assignment refuses."""
+    """Without its length or domain, because a cast to `varchar(10)` would cut a value that an assignment refuses."""
     type_name: str
-    category: str
+    element: str | None
+    """The name of an array's element type."""
+    declared: str
     not_null: bool
 
 
@@ -23,6 +25,7 @@ class Column(NamedTuple):
 class Shape:
     name: str
     sql_name: str
+    row_type: str
     columns: dict[str, Column]
     unique: list[frozenset[str]]
     has_hooks: bool
@@ -52,9 +55,15 @@ async def read_shape(connection: Connection, name: str) -> Shape:
     sql_name = ".".join(map(quoted, name.split(".", 1)))
     columns = await connection.fetch(
         """
-        SELECT attname, format_type(atttypid, -1), coalesce(base.typname, t.typname), t.typcategory::text, attnotnull
-        FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_type base ON base.oid = t.typbasetype
-        WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped ORDER BY attnum
+        WITH RECURSIVE layer AS (
+            SELECT attnum, attname, attnotnull, atttypid, atttypid AS kind FROM pg_attribute
+            WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
+            UNION ALL
+            SELECT attnum, attname, attnotnull, atttypid, typbasetype
+            FROM layer JOIN pg_type t ON t.oid = kind WHERE typtype = 'd')
+        SELECT attname, format_type(kind, -1), t.typname, e.typname, format_type(atttypid, -1), attnotnull
+        FROM layer JOIN pg_type t ON t.oid = kind LEFT JOIN pg_type e ON e.oid = t.typelem AND t.typcategory = 'A'
+        WHERE t.typtype <> 'd' ORDER BY attnum
         """,
         sql_name,
     )
@@ -73,10 +82,12 @@ async def read_shape(connection: Connection, name: str) -> Shape:
         """,
         sql_name,
     )
-    by_name = {row[0]: Column(row[1], row[2], row[3], row[4]) for row in columns}
-    hooks = "SELECT relhastriggers OR relhasrules FROM pg_class WHERE oid = to_regclass($1)"
-    has_hooks = await connection.fetchval(hooks, sql_name)
-    return Shape(name, sql_name, by_name, [frozenset(row[0]) for row in indexes], has_hooks)
+    by_name = {row[0]: Column(*row[1:]) for row in columns}
+    [(row_type, has_hooks)] = await connection.fetch(
+        "SELECT format_type(reltype, -1), relhastriggers OR relhasrules FROM pg_class WHERE oid = to_regclass($1)",
+        sql_name,
+    )
+    return Shape(name, sql_name, row_type, by_name, [frozenset(row[0]) for row in indexes], has_hooks)
 
 
 class Shapes:

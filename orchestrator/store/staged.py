@@ -11,7 +11,8 @@ from orchestrator.jobs.staging import NOBODY, Write
 from orchestrator.store.database import Database, Queries
 from orchestrator.store.joined import joined
 from orchestrator.store.shapes import Shapes
-from orchestrator.store.table_writes import BadRow, write_rows
+from orchestrator.store.table_writes import write_rows
+from orchestrator.store.values import BadRow
 
 _COMMITTED = Outcome("terminal", "A staged write ended the page's transaction. Take out its BEGIN and COMMIT")
 

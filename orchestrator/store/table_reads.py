@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from enum import Enum
 from typing import Any, Self
 
 from orchestrator.errors import InvalidInput
@@ -96,11 +97,12 @@ class TableReads:
         for name in self._table.parameters:
             if name not in params:
                 raise InvalidInput(f"The table's `where` uses :{name}, but the run has no such parameter.")
-            args.append(params[name])
+            value = given.value if isinstance(given := params[name], Enum) else given
+            args.append(value)
             places[name] = f"${len(args)}"
             # JSON has no dates or decimals.
-            if isinstance(params[name], str | float) and name in self._parameter_types:
-                args[-1] = repr(params[name]).removesuffix(".0") if isinstance(params[name], float) else params[name]
+            if isinstance(value, str | float) and name in self._parameter_types:
+                args[-1] = repr(value).removesuffix(".0") if isinstance(value, float) else value
                 places[name] = f"(${len(args)}::text::{self._parameter_types[name]})"
         conditions = [_bound(self._table, places)]
         for operator, bound in ((">", after), ("<=", upto)):

@@ -1,25 +1,16 @@
 """Staged updates, inserts and upserts, as one statement for all their rows."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
-from decimal import Decimal
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-import orjson
-from pydantic_core import PydanticSerializationError, to_json
-
-from orchestrator.errors import InvalidInput
 from orchestrator.jobs.staging import Write
 from orchestrator.store.database import Connection
-from orchestrator.store.shapes import Column, Shape, quoted
+from orchestrator.store.shapes import Shape, quoted
+from orchestrator.store.values import BadRow, array_literal, sendable
 
 _Rows = Sequence[dict[str, Any]]
-
-
-class BadRow(InvalidInput):
-    """Some row cannot be sent. Like a refusal by the database, it is narrowed down to its record."""
 
 
 class Statement(NamedTuple):
@@ -48,7 +39,7 @@ def statements(shape: Shape, write: Write) -> Iterator[Statement]:
         names = list(rows[0])
         if not names or (write.kind == "update" and set(names) == set(write.key)):
             raise BadRow(f"A row for {shape.name} has no column to write.")
-        by_row = any(shape.column(name).category == "A" for name in names)  # unnest would flatten an array
+        by_row = any(shape.column(name).element for name in names)  # unnest would flatten an array
         source, arrays = _source(shape, names, rows, by_row)
         yield Statement(_sql(shape, write, names, source), arrays, positions, by_row)
 
@@ -90,8 +81,8 @@ def _source(shape: Shape, names: Sequence[str], rows: _Rows, by_row: bool) -> tu
     arrays, places, values = [], [], []
     for number, name in enumerate(names, 1):
         column = shape.column(name)
-        array, kinds = _sendable(name, column, list(map(itemgetter(name), rows)))
-        literal = None if by_row else _literal(column, array, kinds)
+        array, kinds = sendable(name, column, list(map(itemgetter(name), rows)))
+        literal = None if by_row else array_literal(column, array, kinds)
         arrays.append(literal or array)
         # Text is left for PostgreSQL to read, as a date from a vendor's JSON must be.
         element = "text" if kinds == {str} else column.sql_type
@@ -99,41 +90,16 @@ def _source(shape: Shape, names: Sequence[str], rows: _Rows, by_row: bool) -> tu
         values.append(f"c{number}::{column.sql_type} AS c{number}")
     rows_sql = f"(VALUES ({', '.join(places)}, 1))" if by_row else f"unnest({', '.join(places)}) WITH ORDINALITY"
     aliases = ", ".join(f"c{number}" for number in range(1, len(names) + 1))
-    return f"(SELECT {', '.join(values)}, n FROM {rows_sql} given({aliases}, n)) v", arrays
+    return (
+        f"(SELECT {', '.join(values)}, n FROM {rows_sql} given({aliases}, n) WHERE {_unaltered(shape, names)}) v",
+        arrays,
+    )
 
 
-def _sendable(name: str, column: Column, values: list[Any]) -> tuple[list[Any], set[type]]:
-    """The values, and their types."""
-    if column.type_name in ("json", "jsonb"):
-        try:
-            return [None if value is None else to_json(value).decode() for value in values], {str}
-        except PydanticSerializationError as error:
-            raise BadRow(f"The value for {name} cannot be written as JSON: {error}") from None
-    kinds = set(map(type, values)) - {type(None)}
-    if column.category != "A" and any(hasattr(kind, "__len__") and not issubclass(kind, _SCALARS) for kind in kinds):
-        raise BadRow(f"The value for {name} is a collection, but the column is {column.sql_type}.")
-    if float in kinds and column.type_name == "numeric":  # asyncpg would send 19.99 as 19.98999999999999843…
-        values = [Decimal(repr(value)) if type(value) is float else value for value in values]
-    if (
-        not kinds.isdisjoint((float, Decimal))
-        and column.type_name in _INTEGERS
-        and any(math.modf(value)[0] for value in values if type(value) in (float, Decimal))
-    ):
-        raise BadRow(f"The value for {name} has a fraction, but the column is {column.sql_type}.")
-    return values, kinds
-
-
-def _literal(column: Column, values: list[Any], kinds: set[type]) -> str | None:
-    """JSON with no escapes is an array literal but for its brackets, and far cheaper than asyncpg's encoding."""
-    if kinds == {str} or (kinds == {int} and column.type_name in _INTEGERS):
-        with contextlib.suppress(orjson.JSONEncodeError):
-            if b"\\" not in (text := orjson.dumps(values)):
-                return f"{{{text[1:-1].decode()}}}"
-    return None
-
-
-_INTEGERS = ("int2", "int4", "int8")
-_SCALARS = (str, bytes, bytearray, memoryview, tuple)
+def _unaltered(shape: Shape, names: Sequence[str]) -> str:
+    """Always true, but it parses only while the columns keep their types. A cast to an old type could lose digits."""
+    checks = (f"ARRAY[(NULL::{shape.row_type}).{quoted(n)}] = ARRAY[NULL::{shape.column(n).declared}]" for n in names)
+    return f"true OR {' OR '.join(checks)}"
 
 
 def _matching(key: Sequence[str], names: Sequence[str]) -> str:

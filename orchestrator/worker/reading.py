@@ -13,6 +13,8 @@ from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
+from pydantic import BaseModel
+
 from orchestrator.errors import InvalidInput
 from orchestrator.jobs import exact
 from orchestrator.jobs.calls import as_async
@@ -173,6 +175,12 @@ def _new_cursor(value: Any, page: int, memo: dict[str, Any]) -> str:
 
 
 def _named(params: Any) -> Mapping[str, Any]:
+    """A model's fields go by their names and by their aliases, which is how a start spells them."""
+    if isinstance(params, BaseModel):
+        fields = type(params).model_fields.items()
+        return {field.alias: getattr(params, name) for name, field in fields if field.alias} | dict(params)
+    if dataclasses.is_dataclass(params):
+        return {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
     return params if isinstance(params, Mapping) else vars(params)
 
 

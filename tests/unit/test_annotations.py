@@ -10,8 +10,9 @@ from orchestrator.jobs.job import Types
 
 HEADS = {"deferred": "", "strings": "from __future__ import annotations"}
 MODULE = """
-from pydantic import BaseModel
-from orchestrator import App, Table
+from typing import Annotated, NewType
+from pydantic import BaseModel, PositiveInt
+from orchestrator import App, Ids, Table
 {imports}
 app = App()
 
@@ -20,6 +21,11 @@ async def enrich(page: {annotation}) -> OnlyForTheChecker: ...
 
 @app.subscriber()
 async def audit(status: OnlyForTheChecker) -> None: ...
+
+@app.job(source=Ids())
+async def by_id(page: {annotation}): ...
+
+Sku = NewType('Sku', str)
 
 class Account(BaseModel):
     id: int
@@ -53,6 +59,7 @@ def load(request, monkeypatch):
         "Page['Account', 'Options']",
         "Page[Customer, Options]",
         "Accounts",
+        "Annotated[Page[Account, Options], 1]",
         "Paged[Account]",
     ],
 )
@@ -61,6 +68,11 @@ def test_models_defined_after_the_handler_are_found(load, annotation, imports):
     found = Types(module.enrich)
     assert found.records.validate_python([{"id": "7"}]) == [module.Account(id=7)]
     assert found.params.validate_python({"region": "eu"}) == module.Options(region="eu")
+
+
+@pytest.mark.parametrize(("annotation", "stored_as"), [("Page[PositiveInt]", "int8"), ("Page[Sku]", "text")])
+def test_a_constrained_or_renamed_id_keeps_its_type(load, annotation, stored_as):
+    assert Types(load(annotation).by_id).definition(None)["key_types"] == [stored_as]
 
 
 def test_a_bare_page_need_not_be_imported(load):
