@@ -17,6 +17,11 @@ def _iso(moment: datetime) -> str:
     return moment.isoformat().replace("+00:00", "Z")
 
 
+def _json(event: dict[str, Any]) -> bytes:
+    """A copy, because orjson's own result keeps a buffer of 8 kB, and thousands are alive at once."""
+    return bytes(memoryview(orjson.dumps(event)))
+
+
 def status_messages(statuses: Iterable[Sequence[Any]]) -> list[Message]:
     """From values of the SQL type `status`."""
     messages: list[Message] = []
@@ -47,7 +52,7 @@ def status_messages(statuses: Iterable[Sequence[Any]]) -> list[Message]:
             "schedule": schedule,
             "traceparent": trace,
         }
-        messages.append((run_id.encode(), orjson.dumps(event), headers("JobStatus", id, time, trace)))
+        messages.append((run_id.encode(), _json(event), headers("JobStatus", id, time, trace)))
     return messages
 
 
@@ -71,5 +76,5 @@ def continuation_messages(continuations: Iterable[Sequence[Any]]) -> list[Messag
             "cursor": orjson.Fragment(cursor) if cursor and len(cursor) <= 1000 else None,
             "claimed": claimed == [True],
         }
-        messages.append((key.encode(), orjson.dumps(event), headers("Continuation", id, time)))
+        messages.append((key.encode(), _json(event), headers("Continuation", id, time)))
     return messages

@@ -1,6 +1,6 @@
 """The pages that this worker has heard are ready, in the order in which it should take them."""
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Mapping
 
 from orchestrator.store.lanes import Wanted
@@ -17,7 +17,7 @@ class Backlog:
 
     def __init__(self, priorities: Mapping[str, int]) -> None:
         self._priorities = priorities
-        self._levels: dict[int, OrderedDict[str, OrderedDict[str, deque[Wanted]]]] = {
+        self._levels: dict[int, OrderedDict[str, OrderedDict[str, list[Wanted]]]] = {
             priority: OrderedDict() for priority in sorted(set(priorities.values()), reverse=True)
         }
         self._present: set[Wanted] = set()
@@ -33,7 +33,7 @@ class Backlog:
         if (runs := jobs.get(wanted.job)) is None:
             runs = jobs[wanted.job] = OrderedDict()
         if (lanes := runs.get(wanted.run_id)) is None:
-            lanes = runs[wanted.run_id] = deque()
+            lanes = runs[wanted.run_id] = []
         lanes.append(wanted)
         return True
 
@@ -43,7 +43,7 @@ class Backlog:
             while jobs and len(taken) < count:
                 job, runs = jobs.popitem(last=False)
                 run_id, lanes = runs.popitem(last=False)
-                taken.append(lanes.popleft())
+                taken.append(lanes.pop(0))
                 if lanes:
                     runs[run_id] = lanes
                 if runs:
