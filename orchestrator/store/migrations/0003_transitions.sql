@@ -200,7 +200,8 @@ BEGIN
                            THEN ns.ending_of(r, c.fatal, c.max_failed, c.has_finish) END AS ending
         ), lane AS (
             UPDATE ns.lanes l
-            SET state = CASE WHEN c.state = 'running' AND c.is_paused THEN 'ready' ELSE c.state END,
+            SET state = CASE WHEN (c.ending).phase = 'Completed' THEN l.state  -- deleted below, so spare the indexes
+                             WHEN c.state = 'running' AND c.is_paused THEN 'ready' ELSE c.state END,
                 token = CASE WHEN c.state = 'running' AND NOT c.is_paused THEN l.token END,
                 due_at = CASE WHEN c.delay IS NULL THEN l.due_at ELSE moment + c.delay * interval '1 second' END,
                 version = l.version + 1, step = c.step, page = c.page, attempt = c.attempt, crashes = c.crashes,
