@@ -58,7 +58,7 @@ async def list_dead_letters(
         return print_json(letters)
     print_table(
         ("id", "time", "state", "kind", "job", "reason"),
-        ((letter.id, letter.time, letter.state, letter.kind, letter.job, letter.reason) for letter in letters),
+        ((letter.id, letter.time, letter.state, letter.kind, letter.job, _reason(letter)) for letter in letters),
         empty="No open dead letter matches. Add --state all for the rest." if state == "open" else "None matches.",
     )
     if len(letters) == limit:
@@ -132,3 +132,7 @@ async def _resolve_named(client: Client, ids: Sequence[str], replay: bool) -> tu
 
 def _outcome(letter: Letter) -> str:
     return f"{letter.id} is {letter.state}" + (f", by the run {letter.replay_id}." if letter.replay_id else ".")
+
+
+def _reason(letter: Letter) -> str:
+    return f"{letter.subscriber}: {letter.reason}" if letter.subscriber else letter.reason

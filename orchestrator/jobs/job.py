@@ -1,5 +1,6 @@
 """A job: a handler with its source and policies."""
 
+import annotationlib
 import inspect
 import re
 import types
@@ -55,6 +56,7 @@ class Job[**P, R]:
         check_name(self.queue, "queue")
         self._check_options()
         self.__doc__, self.__name__ = self.handler.__doc__, self.name
+        self.page_annotation = _as_written(self.handler)
         self.key = column_names(self.source.key) if self.source else ()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -98,6 +100,11 @@ class Types:
         self.record_type = _bare(record)
         self.records: TypeAdapter[list[Any]] | None = None if record is None else TypeAdapter(list[record])  # type: ignore[valid-type]
         self.params: TypeAdapter[Any] | None = None if params is None else TypeAdapter(params)
+        try:
+            for adapter in filter(None, (self.records, self.params)):
+                adapter.rebuild()  # Or a field of an undefined type would fail each page instead.
+        except NameError as error:
+            raise _unreadable(job, error) from None
         self._keeps_extras = isinstance(params, type) and issubclass(params, BaseModel) and _takes_extras(params)
 
     def definition(self, key_types: list[str] | None) -> dict[str, Any]:
@@ -139,17 +146,36 @@ def _takes_extras(model: type[BaseModel]) -> bool:
     return model.model_config.get("extra") in ("allow", "ignore")
 
 
+def _as_written(handler: Callable[..., Any]) -> Any:
+    """Taken when the job is made, since a loop that makes jobs rebinds its names. Later ones stay references."""
+    annotation = next(iter(signature(handler).parameters.values())).annotation
+    if isinstance(annotation, str):
+        reference = annotationlib.ForwardRef(annotation)
+        return reference.evaluate(globals=_globals(handler), format=annotationlib.Format.FORWARDREF)
+    return annotation
+
+
+def _globals(handler: Callable[..., Any]) -> dict[str, Any]:
+    return getattr(inspect.unwrap(handler), "__globals__", {})
+
+
+def _unreadable(job: Job[..., Any], error: NameError) -> InvalidInput:
+    return InvalidInput(
+        f"The page's type in {job.name} cannot be read: {error.name!r} is not defined. Import or define it."
+    )
+
+
 def _annotated(job: Job[..., Any]) -> tuple[Any, Any]:
-    written = next(iter(signature(job.handler).parameters.values())).annotation
+    written = job.page_annotation
     try:
-        annotation = _bare(_resolved(written, getattr(inspect.unwrap(job.handler), "__globals__", {})))
+        annotation = _bare(_resolved(written, _globals(job.handler)))
         if typing.get_origin(annotation) is not Page:
             return None, None
         record, params = (None if _is_loose(kind) else kind for kind in map(_unaliased, typing.get_args(annotation)))
     except NameError as error:
         if error.name in ("Page", "orchestrator", "Any") and "[" not in str(written):  # It asks for no types.
             return None, None
-        raise InvalidInput(f"The page's type in {job.name} cannot be read: {error}. Define it in the module.") from None
+        raise _unreadable(job, error) from None
     return record, params
 
 

@@ -25,7 +25,16 @@ async def audit(status: OnlyForTheChecker) -> None: ...
 @app.job(source=Ids())
 async def by_id(page: {annotation}): ...
 
+class Unfinished(BaseModel):
+    at: Missing | None = None
+
 Sku = NewType('Sku', str)
+
+looped = []
+for Kind in (int, str):
+    @app.job(name=Kind.__name__, source=Ids())
+    async def one_of_many(page: Page[Kind, Options]): ...
+    looped.append(one_of_many)
 
 class Account(BaseModel):
     id: int
@@ -75,12 +84,16 @@ def test_a_constrained_or_renamed_id_keeps_its_type(load, annotation, stored_as)
     assert Types(load(annotation).by_id).definition(None)["key_types"] == [stored_as]
 
 
+def test_jobs_made_in_a_loop_keep_their_own_types(load):
+    assert [Types(job).record_type for job in load("Page").looped] == [int, str]
+
+
 def test_a_bare_page_need_not_be_imported(load):
     found = Types(load("Page", imports="").enrich)
     assert (found.records, found.params) == (None, None)
 
 
-@pytest.mark.parametrize("annotation", ["Page[Missing]", "Missing"])
+@pytest.mark.parametrize("annotation", ["Page[Missing]", "Missing", "Page[Unfinished]", "Page[Account, Unfinished]"])
 def test_a_type_that_is_defined_nowhere_is_named(load, annotation):
     with pytest.raises(InvalidInput, match=r"The page's type in enrich cannot be read: .*'Missing'"):
         Types(load(annotation).enrich)
