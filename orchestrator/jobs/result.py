@@ -12,6 +12,8 @@ from orchestrator.jobs.outcomes import NOT_REACHED, Outcome
 from orchestrator.jobs.page import Page
 from orchestrator.jobs.staging import Write
 
+_TRIPS = (ValidationError, ArithmeticError, AttributeError, LookupError, TypeError)
+
 
 @dataclass(slots=True)
 class Result:
@@ -81,13 +83,13 @@ def validated(
         suspects: Iterable[Any] = {
             problem["loc"][0] for problem in error.errors(include_url=False, include_input=False)
         }
-    except AttributeError, LookupError, TypeError:  # A validator tripped over some record.
+    except _TRIPS:  # A validator tripped over some record.
         suspects = range(len(records))
     invalid = {}
     for position in suspects:
         try:
             adapter.validate_python([records[position]], by_name=True)
-        except (ValidationError, AttributeError, LookupError, TypeError) as error:
+        except _TRIPS as error:
             invalid[keys[position]] = Outcome("terminal", Outcome.of(error).message.replace(" 0.", " "))
     valid = [record for key, record in zip(keys, records, strict=True) if key not in invalid]
     return adapter.validate_python(valid, by_name=True), [key for key in keys if key not in invalid], invalid

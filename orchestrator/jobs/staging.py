@@ -96,7 +96,7 @@ class Staging:
         self, table: str, rows: Iterable[Any], key: Columns | None = None, *, owner: Columns | None = None
     ) -> None:
         """`key` or `owner` names the column that carries the record's key, where the source calls it otherwise."""
-        self._stage(Write("insert", table, _mappings(rows)), owner or key)
+        self._stage(Write("insert", table, _mappings(rows, whole=True)), owner or key)
 
     def upsert(
         self, table: str, rows: Iterable[Any], key: Columns | None = None, *, owner: Columns | None = None
@@ -156,20 +156,20 @@ def _listed(rows: Iterable[Any]) -> list[Any]:
     return [rows] if isinstance(rows, Mapping) or hasattr(rows, "model_dump") or is_dataclass(rows) else list(rows)
 
 
-def _mappings(rows: Iterable[Any]) -> list[dict[str, Any]]:
+def _mappings(rows: Iterable[Any], *, whole: bool = False) -> list[dict[str, Any]]:
     """Copies, so that a dict that the handler reuses does not change what it staged."""
-    return [row.copy() if type(row) is dict else _mapping(row) for row in _listed(rows)]
+    return [row.copy() if type(row) is dict else _mapping(row, whole=whole) for row in _listed(rows)]
 
 
-def _mapping(row: Any) -> dict[str, Any]:
+def given_fields(model: Any, **options: Any) -> dict[str, Any]:
+    """Without the optional fields that were never given, which would erase stored values."""
+    absent, fields = type(model).model_fields.keys() - model.model_fields_set, model.model_dump(**options)
+    return {name: value for name, value in fields.items() if value is not None or name not in absent}
+
+
+def _mapping(row: Any, *, whole: bool) -> dict[str, Any]:
     if hasattr(row, "model_dump"):
-        # An optional field that was never given must not erase a stored value, as a dict without it would not.
-        given = row.model_fields_set
-        return {
-            name: value
-            for name, value in row.model_dump().items()
-            if value is not None or name in given or name not in type(row).model_fields
-        }
+        return dict(row.model_dump()) if whole else given_fields(row)
     if is_dataclass(row) and not isinstance(row, type):
         return asdict(row)
     if hasattr(row, "keys"):

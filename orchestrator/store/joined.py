@@ -31,8 +31,8 @@ def joined(database: Database, shapes: Shapes, writes: Sequence[Write]) -> Joine
     shape = shapes.known(write.target)
     if shape is None or shape.has_hooks or (write.key and not shape.is_unique(write.key)):
         return None
-    first = next(statements(shape, write))
-    if first.by_row or len(first.positions) < len(write.rows) or first.sql.endswith("DO NOTHING"):
+    first = next(statements(shape, write), None)
+    if first is None or first.by_row or len(first.positions) < len(write.rows) or first.sql.endswith("DO NOTHING"):
         return None
     return Joined(database, first)
 

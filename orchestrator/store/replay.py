@@ -127,6 +127,7 @@ async def _copy_lanes(queries: Queries, run_id: str, replay_id: str) -> int:
 async def _create(
     queries: Queries, run_id: str, replay_id: str, failed: int, open_lanes: int, unread: int | None, may_finish: bool
 ) -> None:
+    await _refuse_if_overtaken(queries, run_id)
     created = await queries.fetch(
         """
         WITH run AS (
@@ -165,3 +166,22 @@ async def _create(
         await send_ready_lanes(queries, replay_id)
     else:
         await queries.execute("SELECT ns.open_finish(ARRAY[$1::uuid])", replay_id)
+
+
+async def _refuse_if_overtaken(queries: Queries, run_id: str) -> None:
+    """A replay writes the records as they were fetched, and no later sync would put the newer ones back."""
+    later = await queries.fetchval(
+        """
+        SELECT later.id::text FROM ns.runs r JOIN ns.runs later ON later.job = r.job AND later.id > r.id
+        WHERE r.id = $1 AND EXISTS (SELECT FROM ns.watermarks WHERE job = r.job)
+          AND later.state = 'completed' AND later.failed = 0 AND later.watermark IS NOT NULL
+          AND later.original_id IS NULL AND (later.params = r.params OR later.watermark_key = r.watermark_key)
+        LIMIT 1
+        """,
+        run_id,
+    )
+    if later:
+        raise Conflict(
+            f"The run {later} has since synced these records, and a replay would write older copies over them. "
+            "Nothing is left to do, so discard any dead letters of this run."
+        )

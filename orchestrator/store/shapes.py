@@ -43,7 +43,10 @@ class Shape:
         """Paging by anything else would skip or repeat rows."""
         for name in key:
             if not self.column(name).not_null:
-                raise InvalidInput(f"The key {name} of {self.name} may be null. Make it NOT NULL, or choose another.")
+                raise InvalidInput(
+                    f"The key {name} of {self.name} may be null. Make it NOT NULL, or choose another. "
+                    "If this is a view, page through its table instead."
+                )
         if not self.is_unique(key):
             raise InvalidInput(
                 f"The key ({', '.join(key)}) of {self.name} is not unique. Add a unique index on it, "
@@ -61,7 +64,10 @@ async def read_shape(connection: Connection, name: str) -> Shape:
             UNION ALL
             SELECT attnum, attname, attnotnull, atttypid, typbasetype
             FROM layer JOIN pg_type t ON t.oid = kind WHERE typtype = 'd')
-        SELECT attname, format_type(kind, -1), t.typname, e.typname, format_type(atttypid, -1), attnotnull
+        -- Only built-in types are cut by a cast, and the role may not be allowed to name another.
+        SELECT attname,
+               format_type(CASE t.typnamespace WHEN 'pg_catalog'::regnamespace THEN kind ELSE atttypid END, -1),
+               t.typname, e.typname, format_type(atttypid, -1), attnotnull
         FROM layer JOIN pg_type t ON t.oid = kind LEFT JOIN pg_type e ON e.oid = t.typelem AND t.typcategory = 'A'
         WHERE t.typtype <> 'd' ORDER BY attnum
         """,

@@ -184,4 +184,6 @@ def _may_be_a_row(error: Exception) -> bool:
     """False for a fault of the statement itself, such as a missing column, which every half would share."""
     if isinstance(error, InvalidInput):
         return isinstance(error, BadRow)
+    if getattr(error, "server_source_function", None) == "ExecWithCheckOptions":  # Row-level security.
+        return True
     return not isinstance(error, asyncpg.SyntaxOrAccessError | asyncpg.InvalidSchemaNameError)

@@ -1,6 +1,7 @@
 """Staged updates, inserts and upserts, as one statement for all their rows."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -37,7 +38,9 @@ def statements(shape: Shape, write: Write) -> Iterator[Statement]:
     for positions in _groups(write):
         rows = list(map(write.rows.__getitem__, positions))
         names = list(rows[0])
-        if not names or (write.kind == "update" and set(names) == set(write.key)):
+        if write.kind == "update" and set(names) == set(write.key):
+            continue
+        if not names:
             raise BadRow(f"A row for {shape.name} has no column to write.")
         by_row = any(shape.column(name).element for name in names)  # unnest would flatten an array
         source, arrays = _source(shape, names, rows, by_row)
@@ -59,6 +62,9 @@ def _groups(write: Write) -> Iterator[list[int]]:
         rounds = _without_repeats(positions, keys) if repeats else [positions]
     if set(map(len, rows)) == {len(set().union(*rows))}:
         yield from rounds
+        return
+    if write.kind == "insert":  # Serial numbers and references to earlier rows depend on the order.
+        yield from (list(alike) for _, alike in itertools.groupby(positions, lambda position: rows[position].keys()))
         return
     for group in rounds:
         by_columns: dict[frozenset[str], list[int]] = {}

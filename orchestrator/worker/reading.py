@@ -18,9 +18,10 @@ from pydantic import BaseModel
 from orchestrator.errors import InvalidInput
 from orchestrator.jobs import exact
 from orchestrator.jobs.calls import as_async
-from orchestrator.jobs.job import Job
+from orchestrator.jobs.job import Job, Types
 from orchestrator.jobs.keys import key_of
 from orchestrator.jobs.sources import Batch, Fetch, Request, Table
+from orchestrator.jobs.staging import given_fields
 from orchestrator.store.database import Connection, Database
 from orchestrator.store.items import read_items
 from orchestrator.store.lanes import read_watermark
@@ -38,6 +39,7 @@ class Reader:
         self._job, self._ours, self._theirs = job, ours, theirs
         self._table = job.source if isinstance(job.source, Table) else None
         self._fetch = as_async(job.source.fn) if isinstance(job.source, Fetch) else None
+        self._is_typed = Types(job).records is not None
         self._reads: TableReads | None = None
 
     async def key_types(self) -> list[str] | None:
@@ -117,9 +119,14 @@ class Reader:
             # One more row than is needed tells whether this page is the last.
             bounds = after and exact.decode(after), exact.decode(plan["upto"])
             rows = await reads.rows(connection, _named(params), bounds[0] or None, bounds[1], size + 1)
-        records = rows[:size]
+        keys, records = self._keys(rows), rows[:size]
+        if len(set(keys)) < len(keys):  # No index spans the tables that inherit from this one.
+            raise InvalidInput(
+                f"Two rows share a key ({', '.join(self._job.key)}), so paging would skip some. "
+                "If other tables inherit from this one, give each a job of its own."
+            )
         cursor = exact.encode([records[-1][name] for name in self._job.key]) if records else at.cursor
-        return Chunk(records, self._keys(records), cursor, len(rows) <= size, at.memo)
+        return Chunk(records, keys[:size], cursor, len(rows) <= size, at.memo)
 
     async def _of_items(self, items: list[Any], params: Any, chunk: Chunk) -> Chunk:
         """A table's rows are read afresh, so that nothing is written from stale values. Those gone are skipped."""
@@ -136,7 +143,7 @@ class Reader:
     def _of_batch(self, batch: Batch, at: Position, left: int | None) -> Chunk:
         if not isinstance(batch, Batch):
             raise InvalidInput(f"A Fetch function must return Batch(records, next_cursor), not {type(batch).__name__}.")
-        records, memo = list(map(_as_stored, batch.records))[:left], dict(at.memo)
+        records, memo = [_as_stored(record, self._is_typed) for record in batch.records][:left], dict(at.memo)
         if batch.watermark is not None:
             memo["watermark"] = exact.encode(batch.watermark)
         if batch.next_cursor is None and len(records) == len(batch.records):
@@ -149,12 +156,12 @@ class Reader:
         return Chunk(records, self._keys(records), cursor, batch.next_cursor is None, memo, pickled=pickled)
 
 
-def _as_stored(record: Any) -> Any:
+def _as_stored(record: Any, is_typed: bool) -> Any:
     """A record with fields comes back from a retry as a dict, so the first attempt gets one too."""
     if type(record) is dict:
         return record
     if hasattr(record, "model_dump"):
-        return record.model_dump(round_trip=True)
+        return given_fields(record, round_trip=True) if is_typed else record.model_dump(round_trip=True)
     if hasattr(record, "_asdict"):
         return record._asdict()
     if dataclasses.is_dataclass(record) and not isinstance(record, type):

@@ -8,7 +8,7 @@ from uuid import UUID
 import pytest
 from pydantic import BaseModel, Field, HttpUrl, field_validator
 
-from orchestrator import App, Ids, Page, Table
+from orchestrator import App, Batch, Conflict, Fetch, Ids, Page, Table
 from tests.engine import QUICK, engine
 
 TYPES = """
@@ -130,7 +130,7 @@ async def test_a_field_that_was_never_given_erases_nothing(settings):
 
     @app.job(source=Table("account"))
     async def job(page: Page):
-        page.update("account", [Patch(id=1, name="new"), Patch(id=2, region=None)])
+        page.update("account", [Patch(id=1, name="new"), Patch(id=2, region=None), Patch(id=3)])
         page.update("account", Named(3, "third"))
 
     async with engine(settings, app) as e:
@@ -152,3 +152,50 @@ async def test_typed_parameters_bind_and_a_record_that_trips_a_validator_fails_a
         await e.sql(ACCOUNTS)
         run = await e.run(job, {"region": "red"})
         assert (run.success, [error.key for error in await e.client.errors(run)]) == (1, ["2"])
+
+
+async def test_a_fetched_model_erases_nothing_and_is_not_replayed_over_a_later_sync(settings):
+    app, nights = App(), []
+
+    async def changes(request):
+        nights.append(f"night {len(nights) + 1}")
+        return Batch([Patch(id=1, name=nights[-1]), Patch(id=2, name="b")], None, watermark=nights[-1])
+
+    @app.job(source=Fetch(changes))
+    async def job(page: Page[Patch]):
+        page.upsert("account", page.records)
+        if len(nights) == 1:
+            page.fail(1, "a bad night")
+
+    async with engine(settings, app) as e:
+        await e.sql(ACCOUNTS)
+        first, second = await e.run(job), await e.run(job)
+        with pytest.raises(Conflict, match=f"{second.run_id} has since synced"):
+            await e.client.replay(first)
+        assert await e.sql("SELECT name, region FROM account WHERE id = 1") == [("night 2", "red")]
+
+
+async def test_rows_with_different_columns_are_inserted_in_order(settings):
+    app = App()
+
+    @app.job()
+    async def job(page: Page):
+        page.insert("log", [{"n": n} | ({"note": "odd"} if n % 2 else {}) for n in range(4)])
+
+    async with engine(settings, app) as e:
+        await e.sql("CREATE TABLE log (id serial, n int, note text)")
+        await e.run(job)
+        assert await e.sql("SELECT n FROM log ORDER BY id") == [(0,), (1,), (2,), (3,)]
+
+
+async def test_a_key_repeated_in_an_inheriting_table_fails_the_run(settings):
+    app = App()
+
+    @app.job(source=Table("account"), page_size=3, retry=QUICK)
+    async def job(page: Page):
+        pass
+
+    async with engine(settings, app) as e:
+        await e.sql(f"{ACCOUNTS}; CREATE TABLE archive () INHERITS (account); INSERT INTO archive VALUES (3)")
+        run = await e.run(job)
+        assert (run.phase, "Two rows share a key (id)" in run.message) == ("Failed", True)
