@@ -104,7 +104,7 @@ async def problems(db, runs):
 
 async def timed(db, worker, submit, runs):
     warm_up = [(-i, -2, 0) for i in range(1, 33)]
-    await submit(warm_up)
+    await asyncio.wait_for(submit(warm_up), 60)  # A submit may wait for a worker that has died.
     await finished(db, worker, len(warm_up))
     await asyncio.sleep(0.3)
     before = await counters(db, worker)
