@@ -18,6 +18,7 @@ from orchestrator.store.shapes import Column
 
 _INTEGERS = ("int2", "int4", "int8")
 _EXACT = {str, int, bool, bytes, date, datetime}
+_NATIVE = {"float4": float, "float8": float, "numeric": Decimal, "uuid": UUID}
 _SCALARS = (str, bytes, bytearray, memoryview, tuple)
 
 
@@ -33,7 +34,8 @@ def sendable(name: str, column: Column, values: list[Any]) -> tuple[list[Any], s
         except PydanticSerializationError as error:
             raise BadRow(f"The value for {name} cannot be written as JSON: {error}") from None
     kinds = _kinds(values)
-    if kinds <= _EXACT or (kinds <= {float, int} and column.type_name in ("float4", "float8")):
+    native = _NATIVE.get(column.type_name, ())
+    if all(issubclass(kind, native) and not issubclass(kind, Enum) for kind in kinds - _EXACT):
         return values, kinds
     values = [_fitted(name, column, value) for value in values]
     return values, _kinds(values)
