@@ -1,10 +1,7 @@
 """A job: a handler with its source and policies."""
 
-import annotationlib
 import inspect
 import re
-import types
-import typing
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,9 +10,9 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 
 from orchestrator.errors import InvalidInput
+from orchestrator.jobs.annotations import as_written, bare, page_types
 from orchestrator.jobs.calls import signature
 from orchestrator.jobs.limits import Budget, Resource
-from orchestrator.jobs.page import Page
 from orchestrator.jobs.params import secret_names
 from orchestrator.jobs.retry import Retry
 from orchestrator.jobs.sources import Fetch, Ids, Source, Table, column_names
@@ -56,7 +53,7 @@ class Job[**P, R]:
         check_name(self.queue, "queue")
         self._check_options()
         self.__doc__, self.__name__ = self.handler.__doc__, self.name
-        self.page_annotation = _as_written(self.handler)
+        self.page_annotation = as_written(self.handler)
         self.key = column_names(self.source.key) if self.source else ()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -96,15 +93,17 @@ class Types:
 
     def __init__(self, job: Job[..., Any]) -> None:
         self._job = job
-        record, params = _annotated(job)
-        self.record_type = _bare(record)
-        self.records: TypeAdapter[list[Any]] | None = None if record is None else TypeAdapter(list[record])  # type: ignore[valid-type]
-        self.params: TypeAdapter[Any] | None = None if params is None else TypeAdapter(params)
         try:
+            record, params = page_types(job.page_annotation, job.handler)
+            self.records: TypeAdapter[list[Any]] | None = None if record is None else TypeAdapter(list[record])  # type: ignore[valid-type]
+            self.params: TypeAdapter[Any] | None = None if params is None else TypeAdapter(params)
             for adapter in filter(None, (self.records, self.params)):
                 adapter.rebuild()  # Or a field of an undefined type would fail each page instead.
         except NameError as error:
-            raise _unreadable(job, error) from None
+            raise InvalidInput(
+                f"The page's type in {job.name} cannot be read: {error.name!r} is not defined. Import or define it."
+            ) from None
+        self.record_type = bare(record)
         self._keeps_extras = isinstance(params, type) and issubclass(params, BaseModel) and _takes_extras(params)
 
     def definition(self, key_types: list[str] | None) -> dict[str, Any]:
@@ -144,65 +143,3 @@ class Types:
 
 def _takes_extras(model: type[BaseModel]) -> bool:
     return model.model_config.get("extra") in ("allow", "ignore")
-
-
-def _as_written(handler: Callable[..., Any]) -> Any:
-    """Taken when the job is made, since a loop that makes jobs rebinds its names. Later ones stay references."""
-    annotation = next(iter(signature(handler).parameters.values())).annotation
-    if isinstance(annotation, str):
-        reference = annotationlib.ForwardRef(annotation)
-        return reference.evaluate(globals=_globals(handler), format=annotationlib.Format.FORWARDREF)
-    return annotation
-
-
-def _globals(handler: Callable[..., Any]) -> dict[str, Any]:
-    return getattr(inspect.unwrap(handler), "__globals__", {})
-
-
-def _unreadable(job: Job[..., Any], error: NameError) -> InvalidInput:
-    return InvalidInput(
-        f"The page's type in {job.name} cannot be read: {error.name!r} is not defined. Import or define it."
-    )
-
-
-def _annotated(job: Job[..., Any]) -> tuple[Any, Any]:
-    written = job.page_annotation
-    try:
-        annotation = _bare(_resolved(written, _globals(job.handler)))
-        if typing.get_origin(annotation) is not Page:
-            return None, None
-        record, params = (None if _is_loose(kind) else kind for kind in map(_unaliased, typing.get_args(annotation)))
-    except NameError as error:
-        if error.name in ("Page", "orchestrator", "Any") and "[" not in str(written):  # It asks for no types.
-            return None, None
-        raise _unreadable(job, error) from None
-    return record, params
-
-
-def _resolved(annotation: Any, names: dict[str, Any]) -> Any:
-    """Only this annotation, since the handler's others may name what only a type checker knows."""
-    holder = types.SimpleNamespace(__annotations__={"page": _unaliased(annotation)})
-    return _unaliased(typing.get_type_hints(holder, names, include_extras=True)["page"])
-
-
-def _unaliased(kind: Any) -> Any:
-    """Sees through `type Accounts = Page[Account]` and `type Paged[T] = Page[T]`."""
-    alias = typing.get_origin(kind) or kind
-    if not isinstance(alias, typing.TypeAliasType):
-        return kind
-    if alias is kind:
-        return _unaliased(alias.__value__)
-    given = dict(zip(alias.__type_params__, typing.get_args(kind), strict=False))
-    wanted = getattr(alias.__value__, "__parameters__", ())
-    return _unaliased(alias.__value__[tuple(given.get(name, Any) for name in wanted)]) if wanted else kind
-
-
-def _bare(kind: Any) -> Any:
-    """Without `Annotated` or `NewType` around it."""
-    if typing.get_origin(kind) is typing.Annotated:
-        return _bare(_unaliased(kind.__origin__))
-    return _bare(kind.__supertype__) if isinstance(kind, typing.NewType) else kind
-
-
-def _is_loose(kind: Any) -> bool:
-    return kind in (Any, type(None), dict, dict[str, Any])

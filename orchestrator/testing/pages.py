@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from orchestrator.errors import InvalidInput
 from orchestrator.jobs import exact
-from orchestrator.jobs.job import Job
+from orchestrator.jobs.job import Job, Types
 from orchestrator.jobs.keys import key_of, spell
 from orchestrator.jobs.outcomes import Outcome
 from orchestrator.jobs.page import Finish, Page
@@ -38,7 +38,7 @@ class _Host(Execution):
     ) -> None:
         if not isinstance(job, Job):
             raise InvalidInput(f"{job!r} is not a job. Pass the function that @app.job decorates.")
-        self.station = Station(job, database=_ABSENT, foreign=False, reader=_ABSENT, gate=None)
+        self.station = Station(job, Types(job), database=_ABSENT, foreign=False, reader=_ABSENT, gate=None)
         run_id = run_id or str(uuid.uuid4())
         super().__init__(self.station, run_id, run_id, lane, scheduled_for)
         text, types = encode_params(params), self.station.types

@@ -35,11 +35,11 @@ _TRAIL = 16 * 17  # The last 16 cursors.
 class Reader:
     """For one job. `ours` holds the runs; `theirs` holds the job's tables, and is usually the same database."""
 
-    def __init__(self, job: Job[..., Any], ours: Database, theirs: Database) -> None:
+    def __init__(self, job: Job[..., Any], types: Types, ours: Database, theirs: Database) -> None:
         self._job, self._ours, self._theirs = job, ours, theirs
         self._table = job.source if isinstance(job.source, Table) else None
         self._fetch = as_async(job.source.fn) if isinstance(job.source, Fetch) else None
-        self._is_typed = Types(job).records is not None
+        self._is_typed = types.records is not None
         self._reads: TableReads | None = None
 
     async def key_types(self) -> list[str] | None:

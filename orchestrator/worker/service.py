@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator.jobs.app import App
+from orchestrator.jobs.job import Types
 from orchestrator.jobs.outcomes import NOT_REACHED, Outcome
 from orchestrator.jobs.sources import Table
 from orchestrator.runtime import Alarm, Runtime, alongside, is_passing
@@ -94,7 +95,9 @@ class Worker:
             if job.uses and job.uses.name not in self._gates:
                 self._gates[job.uses.name] = Gate(self.runtime, job.uses, self.lease)
             gate = self._gates[job.uses.name] if job.uses else None
-            self.stations[job.name] = Station(job, pools[url], url is not None, Reader(job, ours, pools[url]), gate)
+            types = Types(job)
+            reader = Reader(job, types, ours, pools[url])
+            self.stations[job.name] = Station(job, types, pools[url], url is not None, reader, gate)
 
     async def _work_then_stop(self) -> None:
         runtime = self.runtime

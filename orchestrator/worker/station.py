@@ -17,13 +17,13 @@ class Station:
     """`database` takes the job's own reads and writes. It is `foreign` if it is not where the runs are."""
 
     job: Job[..., Any]
+    types: Types
     database: Database
     foreign: bool
     reader: Reader
     gate: Gate | None
 
     def __post_init__(self) -> None:
-        self.types = Types(self.job)
         self.shapes = Shapes()
         self.meter = Meter(self.job)
         self.handler = as_async(self.job.handler)
