@@ -78,6 +78,9 @@ class Consumer(Protocol):
         Read it straight after `poll`, whose records all belong to that generation.
         """
 
+    def receives(self, topic: str, key: bytes) -> bool:
+        """Whether a message that we publish with this key would come to this consumer."""
+
     def pause(self, partitions: Iterable[Partition]) -> None:
         """Keeps these partitions out of `poll`, which must go on being called. Unassigned ones are ignored."""
 

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from orchestrator.bus.base import Message
-from orchestrator.bus.wire import headers
+from orchestrator.bus.wire import headers, lane_key
 
 CLAIMED = b'"claimed":true}'
 """How a continuation ends when nobody needs to act on it."""
@@ -62,7 +62,7 @@ def continuation_messages(continuations: Iterable[Sequence[Any]]) -> list[Messag
     time = _iso(datetime.now(UTC))
     for uuid, job, lane, page, attempt, cursor, *claimed in continuations:
         run_id = str(uuid)
-        key = f"{run_id}:{lane}"
+        key = lane_key(run_id, lane)
         id = f"{key}:{page}:{attempt}"
         event = {
             "type": "Continuation",

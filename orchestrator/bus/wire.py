@@ -26,6 +26,10 @@ def headers(type: str, id: str, time: str, traceparent: str | None = None) -> He
     return result
 
 
+def lane_key(run_id: str, lane: int) -> str:
+    return f"{run_id}:{lane}"
+
+
 def envelope(value: bytes) -> Message:
     """The message for an event that is already JSON. The value goes out byte for byte."""
     event = orjson.loads(value)
@@ -34,7 +38,7 @@ def envelope(value: bytes) -> Message:
     if run_id is None:
         key = None
     elif type == "Continuation":
-        key = f"{run_id}:{event['lane']}".encode()
+        key = lane_key(run_id, event["lane"]).encode()
     else:
         key = run_id.encode()
     return key, value, headers(type, event["id"], event["time"], event.get("traceparent"))

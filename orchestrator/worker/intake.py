@@ -9,8 +9,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from orchestrator.bus.base import Consumer, Partition, work_topic
 from orchestrator.bus.rendering import CLAIMED
+from orchestrator.bus.wire import lane_key
 from orchestrator.runtime import Alarm, Runtime, alongside
 from orchestrator.store.lanes import Wanted, overdue_lanes
+from orchestrator.store.outbox import Notice
 from orchestrator.worker.backlog import Backlog
 
 _OVERDUE_AFTER = 1.0
@@ -42,6 +44,7 @@ class Intake:
         self._net_alarm = Alarm()
         self._net_was_full = False
         self._offsets: dict[Partition, int] = {}
+        self._consumer: Consumer | None = None
         self.from_net: set[Wanted] = set()
 
     async def consume(self) -> None:
@@ -51,6 +54,7 @@ class Intake:
         group = "workers-" + hashlib.sha256(" ".join(sorted(self._queues)).encode()).hexdigest()[:12]
         await runtime.patiently("topics", lambda: runtime.bus.create_topics(self._topics))
         async with runtime.bus.consume(self._topics, group=group, start="latest") as consumer:
+            self._consumer = consumer
             await alongside(
                 self._poll(consumer), runtime.repeat("offsets", lambda: self._commit(consumer), _COMMIT_INTERVAL)
             )
@@ -71,6 +75,15 @@ class Intake:
                     backlog.add(Wanted(event["run_id"], event["lane"], event["page"], event["attempt"], event["job"]))
             if backlog:
                 self._wake()
+
+    def overhear(self, notice: Notice) -> None:
+        """Only the worker that will get the continuation acts, so that workers do not race for every page."""
+        if self._consumer is None or (queue := self._queues.get(notice.job)) is None:
+            return
+        run_id, job, lane, page, attempt, _ = notice.continuation
+        if self._consumer.receives(work_topic(queue), lane_key(run_id, lane).encode()):
+            self._backlog.add(Wanted(run_id, lane, page, attempt, job))
+            self._wake()
 
     async def _commit(self, consumer: Consumer) -> None:
         if offsets := dict(self._offsets):

@@ -27,6 +27,7 @@ from orchestrator.worker.gate import Gate
 from orchestrator.worker.hold import Hold
 from orchestrator.worker.intake import Intake
 from orchestrator.worker.lease import Lease
+from orchestrator.worker.notices import Notices
 from orchestrator.worker.reading import Reader
 from orchestrator.worker.shared_commits import SharedCommits
 from orchestrator.worker.station import Station
@@ -62,6 +63,7 @@ class Worker:
         self._alarm = Alarm()
         self._intake = Intake(runtime, queues, self.backlog, self._alarm.ring)
         self._claims = Session(database)
+        self._notices = None if runtime.settings.pgbouncer else Notices(self._claims, self._intake.overhear)
         self._gates: dict[str, Gate] = {}
         self._untyped: set[str] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -175,6 +177,8 @@ class Worker:
             await station.meter.save(self.runtime.database)
 
     async def _claim(self) -> bool:
+        if self._notices is not None:
+            await self._notices.attend()
         free = 0 if self._loners or self.stopping else min(self.concurrency - len(self.holds), _LARGEST_CLAIM)
         wanted = self.backlog.take(free)
         if not wanted:

@@ -126,6 +126,20 @@ async def test_members_share_partitions_and_inherit_uncommitted_records(bus):
         assert heir.generation != generation
 
 
+async def test_a_member_knows_which_keys_it_receives(bus):
+    async with (
+        bus.consume([WORK], group="g", start="earliest") as one,
+        bus.consume([WORK], group="g", start="earliest") as other,
+    ):
+        everything = set(await bus.end_offsets(WORK))
+        await until(lambda: len(everything) == 1 or (one.assignment and other.assignment))
+        await bus.publish(WORK, messages := numbered(40))
+        shares = [{key for key, _, _ in messages if member.receives(WORK, key)} for member in (one, other)]
+        assert sum(map(len, shares)) == 40
+        for member, share in zip((one, other), shares, strict=True):
+            assert {record.key for record in await receive(member, len(share))} == share
+
+
 async def test_pruning_the_journal_keeps_offsets(database):
     journal = Journal(database)
     await LocalBus(journal).publish(STATUS, numbered(5))

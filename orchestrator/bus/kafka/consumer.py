@@ -16,6 +16,7 @@ from orchestrator.bus.kafka.cluster import CLOSE_TIMEOUT, FAILURES, Cluster
 from orchestrator.bus.kafka.fetcher import Fetcher, Rewound
 from orchestrator.bus.kafka.group import Member
 from orchestrator.bus.kafka.inbox import Inbox
+from orchestrator.bus.kafka.producer import hash_key
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class KafkaConsumer:
         self._starts = dict(offsets)  # where to read a partition with no stored offset; otherwise from its beginning
         self._seeking_latest = start == "latest"
         self._rewound: set[Partition] = set()
+        self._partition_counts: dict[str, int] = {}
         self._changed = asyncio.Event()
         self._tried = asyncio.Event()
         self._heard_at = 0.0
@@ -69,6 +71,10 @@ class KafkaConsumer:
     @property
     def generation(self) -> int:
         return self._inbox.generation
+
+    def receives(self, topic: str, key: bytes) -> bool:
+        count = self._partition_counts.get(topic)
+        return bool(count and Partition(topic, hash_key(key) % count) in self.assignment)
 
     def pause(self, partitions: Iterable[Partition]) -> None:
         self._inbox.paused |= self._inbox.assignment.intersection(partitions)
@@ -178,6 +184,9 @@ class KafkaConsumer:
 
     def _metadata_arrived(self, metadata: Any) -> None:
         self._heard_at = time.monotonic()
+        self._partition_counts = {
+            topic: len(metadata.partitions_for_topic(self._cluster.name(topic)) or ()) for topic in self._topics
+        }
         # Offsets in a topic that has gone mean nothing in the one that replaces it.
         present = metadata.topics() | metadata.unauthorized_topics
         self._starts = {p: offset for p, offset in self._starts.items() if self._cluster.name(p.topic) in present}

@@ -19,6 +19,9 @@ _BATCH_BYTES = 512 * 1024
 # Up to this many records join the partition's open batch, so that concurrent small publishes share a request.
 _FEW = 4
 
+hash_key = crc32
+"""Picks a key's partition, as librdkafka and kcat do."""
+
 
 class Publisher:
     def __init__(self, cluster: Cluster) -> None:
@@ -144,12 +147,12 @@ class _Producer:
         return self._cluster.partitions(client, [topic])
 
     def _split(self, messages: Sequence[Message], partitions: int) -> dict[int, list[Message]]:
-        """CRC32 is what librdkafka and kcat use. Messages without a key stay together, which keeps batches large."""
+        """Messages without a key stay together, which keeps batches large."""
         anywhere = next(self._turn) % partitions
         shares: dict[int, list[Message]] = defaultdict(list)
         for message in messages:
             key = message[0]
-            shares[anywhere if key is None else crc32(key) % partitions].append(message)
+            shares[anywhere if key is None else hash_key(key) % partitions].append(message)
         return shares
 
     def _pack(self, messages: list[Message]) -> list[Any]:

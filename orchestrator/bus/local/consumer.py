@@ -54,6 +54,9 @@ class LocalConsumer:
         self._woken = True
         self._wakeup.notify()
 
+    def receives(self, topic: str, key: bytes) -> bool:
+        return any(partition.topic == topic for partition in self.assignment)
+
     def pause(self, partitions: Iterable[Partition]) -> None:
         self._paused |= self.assignment.intersection(partitions)
 
