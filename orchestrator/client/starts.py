@@ -1,6 +1,7 @@
 """Starting runs."""
 
 import contextlib
+import itertools
 from collections.abc import AsyncIterator, Iterable, Sequence
 from datetime import datetime
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from orchestrator.client.jobs import JobOperations
 from orchestrator.durations import Duration
 from orchestrator.errors import Conflict, InvalidInput
+from orchestrator.jobs.params import encode_params
 from orchestrator.jobs.staging import Start
 from orchestrator.store import starts
 from orchestrator.store.database import Queries
@@ -47,7 +49,8 @@ class StartOperations(JobOperations):
         To make it all or nothing, pass a `connection` that is in a transaction. To make it safe to repeat, pass
         an `id`: the runs get the command ids `<id>:0`, `<id>:1` and so on.
         """
-        requests = [Start.of(job, one, id=id and f"{id}:{number}") for number, one in enumerate(params)]
+        name = job if isinstance(job, str) else job.name
+        requests = [Start(name, encode_params(one), None, id and f"{id}:{n}") for n, one in enumerate(params)]
         return await self._start(requests, connection, None) if requests else []
 
     async def _start(self, requests: Sequence[Start], connection: Any, traceparent: str | None) -> list[Run]:
@@ -59,16 +62,16 @@ class StartOperations(JobOperations):
     async def _check_and_store(self, requests: Sequence[Start], connection: Any, traceparent: str | None) -> list[Run]:
         job = await self.job(requests[0].job)
         try:
-            prepared = [starts.prepare(request, job, traceparent=traceparent) for request in requests]
+            ids = [starts.check(request, job) for request in requests]
         except InvalidInput:
             await self._catalog.refresh(older_than=0)  # A deploy may just have changed the job.
             if (fresh := self._catalog[job.job]).definition == job.definition:
                 raise
-            prepared = [starts.prepare(request, fresh, traceparent=traceparent) for request in requests]
+            ids = [starts.check(request, fresh) for request in requests]
         runs: list[Run] = []
-        async with self._queries(connection, atomic=prepared[0].ids is not None) as queries:
-            for first in range(0, len(prepared), starts.BATCH):
-                runs += await _store(queries, prepared[first : first + starts.BATCH])
+        async with self._queries(connection, atomic=ids[0] is not None) as queries:
+            for batch in itertools.batched(zip(requests, ids, strict=True), starts.BATCH, strict=False):
+                runs += await _store(queries, [starts.new_run(*start, traceparent=traceparent) for start in batch])
         return runs
 
     @contextlib.asynccontextmanager

@@ -1,6 +1,6 @@
 """What a worker does to lanes. The statements that every page needs are functions in the migrations."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -8,7 +8,22 @@ import asyncpg
 
 from orchestrator.store.database import Queries, Row
 
-_run_id = itemgetter(0)
+_CHECKPOINT = (
+    "run_id", "lane", "token", "version", "state", "step", "page", "attempt", "crashes", "cursor", "memo", "pending",
+    "page_state", "delay", "reason", "success", "failed", "skipped", "pages", "phase", "message", "fatal",
+    "max_failed", "has_finish",
+)  # fmt: skip
+
+
+def _fields(*names: str) -> Callable[[tuple[Any, ...]], Any]:
+    """Checkpoints are plain tuples, since every page makes one."""
+    return itemgetter(*map(_CHECKPOINT.index, names))
+
+
+token_of = _fields("token")
+_run_id = _fields("run_id")
+_verdict = _fields("state", "failed", "pages", "phase", "fatal", "has_finish")
+_last_page = _fields("run_id", "lane", "token", "version", "success", "skipped", "message")
 
 
 class Wanted(NamedTuple):
@@ -44,13 +59,27 @@ async def commit_pages(queries: Queries, checkpoints: Sequence[tuple[Any, ...]])
         if number > len(sizes):
             sizes.append(0)
         sizes[number - 1] += 1
+    halted = await _fenced(queries, "SELECT ns.commit_pages($1, $2)", numbered, sizes)
+    return set(map(str, halted)) if halted else ()
+
+
+def may_complete(checkpoint: tuple[Any, ...]) -> bool:
+    """Whether it ends its lane with a page that went well, in a job with no finish step."""
+    return bool(_verdict(checkpoint) == ("done", 0, 1, "Progress", None, False))
+
+
+async def complete_runs(queries: Queries, checkpoints: Sequence[tuple[Any, ...]]) -> Collection[int]:
+    """Takes checkpoints that `may_complete`. Returns the tokens of those that need `commit_pages` after all."""
+    return set(await _fenced(queries, "SELECT ns.complete_runs($1)", sorted(map(_last_page, checkpoints))))
+
+
+async def _fenced(queries: Queries, sql: str, *args: Any) -> Any:
     try:
-        halted = (await queries.fetch("SELECT ns.commit_pages($1, $2)", numbered, sizes))[0][0]
+        return (await queries.fetch(sql, *args))[0][0]
     except asyncpg.PostgresError as error:
         if error.sqlstate == "OF001":
             raise Fenced({int(token) for token in str(error.detail).strip("{}").split(",")}) from None
         raise
-    return set(map(str, halted)) if halted else ()
 
 
 async def overdue_lanes(queries: Queries, jobs: Sequence[str], age: float, limit: int) -> list[Wanted]:

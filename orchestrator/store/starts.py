@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from uuid_utils import uuid7
 
@@ -52,9 +52,28 @@ class NewRun:
     ids: list[object] | None
 
 
-def prepare(
+def prepare(start: Start, job: JobInfo, **origin: Any) -> NewRun:
+    """Raises `InvalidInput` if the start cannot run."""
+    return new_run(start, check(start, job), **origin)
+
+
+def check(start: Start, job: JobInfo) -> list[object] | None:
+    """Returns the ids as they will be stored. Raises `InvalidInput` if the start cannot run."""
+    _check_options(start)
+    job.check_params(start.params)
+    rule = job.definition["ids"]
+    if start.ids is None:
+        if rule == "required":
+            raise InvalidInput(f"The job {job.job} works on the ids it is given. Start it with ids.")
+        return None
+    if rule == "refused":
+        raise InvalidInput(f"The job {job.job} takes no ids, as its source is not a Table or Ids. Use params.")
+    return sorted_ids(start.ids, job.definition["key"], job.definition["key_types"])[: start.limit]
+
+
+def new_run(
     start: Start,
-    job: JobInfo,
+    ids: list[object] | None,
     *,
     parent_id: str | None = None,
     depth: int = 0,
@@ -62,23 +81,15 @@ def prepare(
     scheduled_for: datetime | None = None,
     traceparent: str | None = None,
 ) -> NewRun:
-    """Checks a start against its job, and raises `InvalidInput` if it cannot run."""
-    _check_options(start)
-    job.check_params(start.params)
-    run_id, ids, plan, rule = new_id(), None, None, job.definition["ids"]
-    if start.ids is None:
-        if rule == "required":
-            raise InvalidInput(f"The job {job.job} works on the ids it is given. Start it with ids.")
-        if start.limit is not None:
-            plan = json.dumps({"limit": start.limit})
-    elif rule == "refused":
-        raise InvalidInput(f"The job {job.job} takes no ids, as its source is not a Table or Ids. Use params.")
-    else:
-        ids = sorted_ids(start.ids, job.definition["key"], job.definition["key_types"])[: start.limit]
+    """For a start that has passed its `check`."""
+    run_id, plan = new_id(), None
+    if ids is not None:
         plan = json.dumps({"list": run_id, "start": 0, "stop": len(ids)})
+    elif start.limit is not None:
+        plan = json.dumps({"limit": start.limit})
     total = None if ids is None else len(ids)
     row = RunRow(
-        run_id, job.job, start.params, plan, total, start.page_size, start.id, start.id and fingerprint(start),
+        run_id, start.job, start.params, plan, total, start.page_size, start.id, start.id and fingerprint(start),
         start.unique_key, start.start_at, start.delay, parent_id, depth, schedule, scheduled_for, traceparent,
     )  # fmt: skip
     return NewRun(row, ids)

@@ -49,7 +49,7 @@ class Execution:
         """A timeout that spends no attempt because `each` finished some calls, provided that they are kept."""
         self._task: asyncio.Task[Any] | None = None
         self._callers: list[asyncio.Task[None]] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._hang_timer: asyncio.TimerHandle | None = None
         self._has_permit = self._winding_down = self._advanced = False
         self._in_flight = 0
 
@@ -78,18 +78,20 @@ class Execution:
                     task.uncancel()
 
     def start_timeout(self, on_hang: Callable[[], None]) -> None:
-        self._timer = asyncio.get_running_loop().call_later(self._job.timeout, self._time_out, on_hang)
+        self._station.timeouts.start(self, lambda: self._time_out(on_hang))
 
     def _time_out(self, on_hang: Callable[[], None]) -> None:
         timeout = self._job.timeout
         self.interrupt(Outcome("retry", f"The page passed its timeout of {in_words(timeout)}", oversized=True))
-        self._timer = asyncio.get_running_loop().call_later(max(timeout, _WRAP_UP) + 1, on_hang)
+        context = self._task.get_context().copy() if self._task else None  # So that its log lines name this page.
+        self._hang_timer = asyncio.get_running_loop().call_later(max(timeout, _WRAP_UP) + 1, on_hang, context=context)
 
     def _disarm(self) -> None:
         self._task = None
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
+        self._station.timeouts.stop(self)
+        if self._hang_timer is not None:
+            self._hang_timer.cancel()
+            self._hang_timer = None
 
     def wind_down(self) -> None:
         """`each` finishes the calls under way and begins no more. A page that has not begun gives up its turn."""

@@ -70,7 +70,7 @@ def _wait(settlement: Settlement, job: Job[..., Any], at: Position, outcome: Out
 
 def _cleared(at: Position, keeps_records: bool) -> Position:
     pending = replace(at.pending, begun_at_crash=None) if at.pending and keeps_records else None
-    return replace(at, crashes=0, pending=pending)
+    return Position(at.step, at.page, at.attempt, at.cursor, at.memo, pending)
 
 
 def _settle_step(job: Job[..., Any], at: Position, result: Result) -> Settlement:

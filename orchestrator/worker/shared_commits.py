@@ -5,20 +5,20 @@ from collections.abc import Collection
 from typing import Any
 
 from orchestrator.store.database import Database, Session
-from orchestrator.store.lanes import Fenced, commit_pages
+from orchestrator.store.lanes import Fenced, commit_pages, complete_runs, may_complete, token_of
 
 _CONNECTIONS = 2  # Python fills one batch while PostgreSQL works on the other.
 _LARGEST = 128
 
 _Answer = Collection[str]
-_TOKEN = 2
+_Entry = tuple[tuple[Any, ...], asyncio.Future[_Answer]]
 
 
 class SharedCommits:
     def __init__(self, database: Database) -> None:
         self._sessions = [Session(database) for _ in range(_CONNECTIONS)]
         self._idle = list(self._sessions)
-        self._waiting: list[tuple[tuple[Any, ...], asyncio.Future[_Answer]]] = []
+        self._waiting: list[_Entry] = []
         self._writers: set[asyncio.Task[None]] = set()
 
     async def commit(self, checkpoint: tuple[Any, ...], *, alone: bool) -> _Answer:
@@ -40,20 +40,16 @@ class SharedCommits:
             while self._waiting:
                 batch, self._waiting = self._waiting[:_LARGEST], self._waiting[_LARGEST:]
                 try:
-                    result = await commit_pages(session, [checkpoint for checkpoint, _ in batch])
+                    await _commit_batch(session, batch)
                 except Fenced as fenced:
-                    self._waiting[:0] = [entry for entry in batch if entry[0][_TOKEN] not in fenced.tokens]
                     for checkpoint, answer in batch:
-                        if checkpoint[_TOKEN] in fenced.tokens and not answer.done():
+                        if token_of(checkpoint) in fenced.tokens and not answer.done():
                             answer.set_exception(Fenced())
+                    self._waiting[:0] = [entry for entry in batch if not entry[1].done()]
                 except Exception as error:
                     for _, answer in batch:
                         if not answer.done():
                             answer.set_exception(error)
-                else:
-                    for _, answer in batch:
-                        if not answer.done():
-                            answer.set_result(result)
         finally:
             self._idle.append(session)
             self._writers.discard(asyncio.current_task())
@@ -63,3 +59,19 @@ class SharedCommits:
             writer.cancel()
         for session in self._sessions:
             session.close()
+
+
+async def _commit_batch(session: Session, batch: list[_Entry]) -> None:
+    """Last pages take their short cut only if they are most of the batch, since the rest must wait for it."""
+    last_pages = [entry for entry in batch if may_complete(entry[0])]
+    if 2 * len(last_pages) > len(batch):
+        left = await complete_runs(session, [checkpoint for checkpoint, _ in last_pages])
+        _answer([entry for entry in last_pages if token_of(entry[0]) not in left] if left else last_pages, ())
+    if rest := [entry for entry in batch if not entry[1].done()]:
+        _answer(rest, await commit_pages(session, [checkpoint for checkpoint, _ in rest]))
+
+
+def _answer(entries: list[_Entry], halted: _Answer) -> None:
+    for _, answer in entries:
+        if not answer.done():
+            answer.set_result(halted)

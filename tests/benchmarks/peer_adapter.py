@@ -24,7 +24,6 @@ from orchestrator import App, Batch, Client, Fetch, Page, Request, Table
 PEERS = {
     "ours": {
         "all": {"concurrency": 512, "app_connections": 4},
-        "burst": {"concurrency": 256},
         "enrich": {"concurrency": work.IN_FLIGHT},
     }
 }

@@ -50,7 +50,7 @@ class Traps:
             "delete outbox": outbox.delete_from_outbox,
             "end workers": workers.end_lapsed_workers,
         }
-        for point, function in functions.items():
+        for point, function in [*functions.items(), ("checkpoint", lanes.complete_runs)]:
             _replace_everywhere(function, self._wrap(function, lambda *_, point=point: point))
         KafkaBus.publish = self._wrap(KafkaBus.publish, lambda _, topic, *__: f"publish {topic.partition('.')[0]}")
         Reader.read = self._wrap(Reader.read, lambda *_: "read page")

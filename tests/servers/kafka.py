@@ -220,6 +220,8 @@ def _common_properties(brokers: int) -> dict[str, str]:
         "group.initial.rebalance.delay.ms": "0",
         "group.min.session.timeout.ms": "1000",
         "log.cleaner.dedupe.buffer.size": str(8 << 20),  # the default takes a quarter of the heap
+        # A partition's first write makes the kernel zero megabytes of its index, and here every partition is new.
+        "log.index.size.max.bytes": str(256 << 10),
         # A killed broker can rejoin only when its old session has ended.
         "broker.session.timeout.ms": "2000",
         "broker.heartbeat.interval.ms": "500",

@@ -230,6 +230,47 @@ BEGIN
     RETURN halted;
 END $$;
 
+CREATE TYPE ns.last_page AS (
+    run_id uuid, lane int, token bigint, version bigint, success int, skipped int, message text
+);
+
+-- The commonest ending, at half the cost of `commit_pages`: the last open lane of a run with no failed record, no
+-- watermark and no finish step. Fences as that does, and returns the tokens of the pages that it leaves to it.
+CREATE FUNCTION ns.complete_runs(last_pages ns.last_page[]) RETURNS bigint[] LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off AS $$
+DECLARE
+    moment timestamptz := ns.clock();
+    ended bigint[];
+    fenced bigint[];
+    statuses ns.status[];
+BEGIN
+    WITH run AS (
+        UPDATE ns.runs r
+        SET success = r.success + c.success, skipped = r.skipped + c.skipped, pages = r.pages + 1, open_lanes = 0,
+            total = r.success + c.success + r.skipped + c.skipped, sequence = r.sequence + 2, state = 'completed',
+            phase = 'Completed', message = 'Completed', updated_at = moment, finished_at = moment
+        FROM unnest(last_pages) c, LATERAL (SELECT ctid, total FROM ns.runs WHERE id = c.run_id OFFSET 0) before
+        WHERE r.ctid = before.ctid AND r.open_lanes = 1 AND r.failed = 0 AND r.watermark IS NULL
+        RETURNING c.run_id, c.lane, c.token, c.version, ns.status_of(r) AS completed,
+                  ROW(r.id, r.job, r.command_id, 'Progress', r.sequence - 1, c.message, before.total, r.success,
+                      r.failed, r.skipped, r.parent_id, r.schedule, r.traceparent, moment)::ns.status AS progress
+    ), lane AS (
+        DELETE FROM ns.lanes WHERE run_id = ANY (ARRAY(SELECT run_id FROM run)) RETURNING run_id, lane, token, version
+    )
+    SELECT array_agg(token), array_agg(progress) || array_agg(completed), ARRAY(
+        SELECT token FROM (SELECT run_id, lane, token, version FROM run EXCEPT SELECT * FROM lane) unheld)
+    INTO ended, statuses, fenced FROM run;
+    IF fenced <> '{}' THEN
+        RAISE 'A lane has changed hands' USING ERRCODE = 'OF001', DETAIL = fenced;
+    END IF;
+    PERFORM ns.announce(statuses);
+    IF cardinality(ended) = cardinality(last_pages) THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(SELECT token FROM unnest(last_pages) EXCEPT SELECT unnest(ended));
+END $$;
+
 -- Undoes a statement in which an update found fewer rows than it was given.
 CREATE FUNCTION ns.all_written(written bigint, given bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
