@@ -83,23 +83,17 @@ def _without_repeats(positions: list[int], keys: list[Any]) -> list[list[int]]:
 
 
 def _source(shape: Shape, names: Sequence[str], rows: _Rows, by_row: bool) -> tuple[str, list[Any]]:
-    """A subquery that gives the rows under their own column names, with their position as `n`."""
-    arrays, places, values = [], [], []
+    """A subquery that gives the rows as c1, c2 and so on. In FROM, unnest would first copy each array to a store."""
+    arrays, values = [], []
     for number, name in enumerate(names, 1):
         column = shape.column(name)
         array, kinds = sendable(name, column, list(map(itemgetter(name), rows)))
         literal = None if by_row else array_literal(column, array, kinds)
         arrays.append(literal or array)
         # Text is left for PostgreSQL to read, as a date from a vendor's JSON must be.
-        element = "text" if kinds == {str} else column.sql_type
-        places.append(f"${number}{'::text' if literal else ''}::{element}{'' if by_row else '[]'}")
-        values.append(f"c{number}::{column.sql_type} AS c{number}")
-    rows_sql = f"(VALUES ({', '.join(places)}, 1))" if by_row else f"unnest({', '.join(places)}) WITH ORDINALITY"
-    aliases = ", ".join(f"c{number}" for number in range(1, len(names) + 1))
-    return (
-        f"(SELECT {', '.join(values)}, n FROM {rows_sql} given({aliases}, n) WHERE {_unaltered(shape, names)}) v",
-        arrays,
-    )
+        place = f"${number}{'::text' if literal else ''}::{'text' if kinds == {str} else column.sql_type}"
+        values.append(f"{place if by_row else f'unnest({place}[])'}::{column.sql_type} AS c{number}")
+    return f"(SELECT {', '.join(values)} WHERE {_unaltered(shape, names)}) v", arrays
 
 
 def _unaltered(shape: Shape, names: Sequence[str]) -> str:
@@ -127,5 +121,6 @@ def _sql(shape: Shape, write: Write, names: list[str], source: str) -> str:
 
 async def _absent(connection: Connection, shape: Shape, key: tuple[str, ...], rows: _Rows) -> list[int]:
     source, arrays = _source(shape, key, rows, by_row=False)
-    sql = f"SELECT n FROM {source} WHERE NOT EXISTS (SELECT FROM {shape.sql_name} t WHERE {_matching(key, key)})"
+    numbered = f"(SELECT *, row_number() OVER () AS n FROM {source}) v"
+    sql = f"SELECT n FROM {numbered} WHERE NOT EXISTS (SELECT FROM {shape.sql_name} t WHERE {_matching(key, key)})"
     return [row[0] for row in await connection.fetch(sql, *arrays)]
