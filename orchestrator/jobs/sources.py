@@ -1,5 +1,6 @@
 """Where a job's records come from."""
 
+import functools
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -38,7 +39,7 @@ class Table:
     columns: Columns | None = None
     require_ids: bool = False
 
-    @property
+    @functools.cached_property
     def parameters(self) -> list[str]:
         return list(dict.fromkeys(found["name"] for found in PARAMETER.finditer(self.where or "") if found["name"]))
 

@@ -12,6 +12,7 @@ lazy import pydantic_core
 
 from orchestrator.errors import InvalidInput
 from orchestrator.settings import Settings
+from orchestrator.store.pool import Pool
 
 type Connection = asyncpg.Connection[asyncpg.Record]
 type Row = asyncpg.Record
@@ -106,17 +107,14 @@ class Database(Queries):
         commit, and all lanes would wait on their vendors together while the database stood idle."""
 
     async def __aenter__(self) -> Self:
-        self._pool = await asyncpg.create_pool(
-            min_size=0, max_size=self.settings.database_connections, connect=self.connect, reset=_keep_session
+        size = self.settings.database_connections
+        self._pool = Pool(
+            await asyncpg.create_pool(min_size=0, max_size=size, connect=self.connect, reset=_keep_session)
         )
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        try:
-            with contextlib.suppress(Exception):
-                await asyncio.wait_for(self._pool.close(), 1)
-        finally:
-            self._pool.terminate()
+        await self._pool.close()
 
     async def connect(self, *_: Any, **__: Any) -> Connection:
         """A connection outside the pool, which the caller closes. JSON columns take and give Python values."""
@@ -151,8 +149,8 @@ class Database(Queries):
         return connection
 
     @contextlib.asynccontextmanager
-    async def acquire(self) -> AsyncIterator[Connection]:
-        connection: Any = await self._pool.acquire()
+    async def acquire(self, *, for_author: bool = False) -> AsyncIterator[Connection]:
+        connection = await self._pool.take()
         try:
             yield connection
         except TimeoutError, asyncio.CancelledError:
@@ -161,7 +159,7 @@ class Database(Queries):
                 connection.terminate()
             raise
         finally:
-            await self._pool.release(connection)
+            await self._pool.give_back(connection, revoke=for_author)
 
     @contextlib.asynccontextmanager
     async def transaction(self, *, may_idle: bool = False, may_nest: bool = False) -> AsyncIterator[Queries]:
@@ -172,7 +170,7 @@ class Database(Queries):
         """
         seconds = min(max(self.settings.lease, self.settings.database_timeout if may_idle else 2), 86400)
         limits = f"SET LOCAL idle_in_transaction_session_timeout = {seconds * 1000:.0f}{'' if may_idle else _BY_INDEX}"
-        async with self.acquire() as connection:
+        async with self.acquire(for_author=may_nest) as connection:
             if may_nest:
                 async with connection.transaction():
                     await connection.execute(limits)

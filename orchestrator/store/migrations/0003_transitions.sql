@@ -170,6 +170,38 @@ CREATE TYPE ns.checkpoint AS (
     failed int, skipped int, pages int, phase text, message text, fatal text, max_failed bigint, has_finish boolean
 );
 
+-- The commonest commit: a lone page that goes straight on to its next. Setting up the statement of `commit_pages`
+-- would cost a third more. False if that is needed after all, and then nothing is changed.
+CREATE FUNCTION ns.turn_page(c ns.checkpoint, moment timestamptz) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    statuses ns.status[];
+BEGIN
+    IF c.state <> 'running' OR c.phase IS NULL OR c.failed > 0 OR c.fatal IS NOT NULL OR c.delay IS NOT NULL THEN
+        RETURN false;
+    END IF;
+    UPDATE ns.runs r
+    SET success = r.success + c.success, skipped = r.skipped + c.skipped, pages = r.pages + c.pages,
+        sequence = r.sequence + 1, phase = c.phase, message = c.message, updated_at = moment
+    WHERE r.id = c.run_id
+      -- The CASE keeps the partial indexes out of the plan.
+      AND CASE WHEN r.state <> 'running' OR r.failed > c.max_failed THEN false
+               ELSE NOT (SELECT j.paused FROM ns.jobs j WHERE j.name = r.job) END
+    RETURNING ARRAY[ns.status_of(r)] INTO statuses;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    UPDATE ns.lanes l
+    SET version = l.version + 1, step = c.step, page = c.page, attempt = c.attempt, crashes = c.crashes,
+        cursor = c.cursor, memo = c.memo, pending = c.pending, reason = c.reason,
+        page_state = coalesce(c.page_state, l.page_state)
+    WHERE l.run_id = c.run_id AND l.lane = c.lane AND l.token = c.token AND l.version = c.version;
+    IF NOT FOUND THEN
+        RAISE 'A lane has changed hands' USING ERRCODE = 'OF001', DETAIL = ARRAY[c.token];
+    END IF;
+    INSERT INTO ns.outbox (kind, size, statuses) VALUES ('status', 1, statuses);
+    RETURN true;
+END $$;
+
 -- Takes the checkpoints in the order of their runs, which is the order of the locks, and returns the runs that must
 -- not go on. If any checkpoint fails its fence, nothing is changed, and the error's detail lists those tokens.
 -- That is rare, and spares every other commit a statement that only locks.
@@ -184,6 +216,11 @@ DECLARE
     statuses ns.status[];
     paused uuid[];
 BEGIN
+    IF cardinality(checkpoints) = 1 THEN
+        IF ns.turn_page(checkpoints[1], moment) THEN
+            RETURN NULL;
+        END IF;
+    END IF;
     FOR this_round IN 1..cardinality(round_sizes) LOOP
         WITH run AS (
             UPDATE ns.runs r
