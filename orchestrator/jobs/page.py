@@ -1,6 +1,7 @@
 """What a handler is given."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextvars import ContextVar
 from datetime import date, datetime
@@ -106,7 +107,6 @@ class Page[Record = Any, Params = Any](Step[Params]):
         self._staged_outside_each = False
         self._first_joinable = self._unawaited = 0
         self._last_place: dict[Any, int] = {}
-        self._known: dict[Any, Any] | None = None
         self._by_identity: dict[int, Any] | None = None
 
     @property
@@ -201,12 +201,15 @@ class Page[Record = Any, Params = Any](Step[Params]):
         return key
 
     def _all_carried(self, rows: list[Any], columns: tuple[str, ...]) -> list[Any]:
-        if self._known is None:
-            self._known = dict(zip(self._keys, self._keys, strict=True))
         try:
-            return list(map(self._known.__getitem__, map(itemgetter(*columns), rows)))
+            carried = list(map(itemgetter(*columns), rows))
+            return self._keys.copy() if carried == self._keys else list(map(self._own_keys.__getitem__, carried))
         except LookupError, TypeError:
-            return [self._carried(self._known, row, columns) for row in rows]
+            return [self._carried(self._own_keys, row, columns) for row in rows]
+
+    @functools.cached_property
+    def _own_keys(self) -> dict[Any, Any]:
+        return dict(zip(self._keys, self._keys, strict=True))
 
     def _carried(self, known: dict[Any, Any], row: Any, columns: tuple[str, ...]) -> Any:
         try:

@@ -119,7 +119,7 @@ class Reader:
             # One more row than is needed tells whether this page is the last.
             bounds = after and exact.decode(after), exact.decode(plan["upto"])
             rows = await reads.rows(connection, _named(params), bounds[0] or None, bounds[1], size + 1)
-        keys, records = self._keys(rows), rows[:size]
+        keys, records = list(map(itemgetter(*self._job.key), rows)), rows[:size]
         if len(set(keys)) < len(keys):  # No index spans the tables that inherit from this one.
             raise InvalidInput(
                 f"Two rows share a key ({', '.join(self._job.key)}), so paging would skip some. "
