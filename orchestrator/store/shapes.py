@@ -30,6 +30,8 @@ class Shape:
     unique: list[frozenset[str]]
     has_hooks: bool
     """Triggers, foreign keys or rules."""
+    has_layers: bool
+    """Partitions or heirs, which may have hooks of their own, or row-level security."""
 
     def column(self, name: str) -> Column:
         if name not in self.columns:
@@ -89,11 +91,14 @@ async def read_shape(connection: Connection, name: str) -> Shape:
         sql_name,
     )
     by_name = {row[0]: Column(*row[1:]) for row in columns}
-    [(row_type, has_hooks)] = await connection.fetch(
-        "SELECT format_type(reltype, -1), relhastriggers OR relhasrules FROM pg_class WHERE oid = to_regclass($1)",
+    [(row_type, *traits)] = await connection.fetch(
+        """
+        SELECT format_type(reltype, -1), relhastriggers OR relhasrules, relhassubclass OR relrowsecurity
+        FROM pg_class WHERE oid = to_regclass($1)
+        """,
         sql_name,
     )
-    return Shape(name, sql_name, row_type, by_name, [frozenset(row[0]) for row in indexes], has_hooks)
+    return Shape(name, sql_name, row_type, by_name, [frozenset(row[0]) for row in indexes], *traits)
 
 
 class Shapes:

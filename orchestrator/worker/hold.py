@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -23,6 +23,7 @@ from orchestrator.tracing import mark_failed, step_span
 from orchestrator.worker.commit import Commit
 from orchestrator.worker.execution import Execution, forgiven
 from orchestrator.worker.position import Chunk, Ledger, Pending, Position, Settlement
+from orchestrator.worker.read_ahead import ReadAhead
 from orchestrator.worker.reading import Plan, params_key
 from orchestrator.worker.settle import pin, settle
 from orchestrator.worker.station import Station
@@ -64,6 +65,7 @@ class Hold:
         self._page: Page | None = None
         self._invalid: dict[Any, Outcome] = {}
         self._result: Result | None = None
+        self._ahead: ReadAhead | None = None
         self._planned: tuple[list[Plan], int | None] | None = None
 
     async def drive(self) -> None:
@@ -72,8 +74,12 @@ class Hold:
             await self._commit(Result(), self._refuse_params)
         elif not self.position.crashes or await self._take_precautions():
             step = self._traced_step if self.worker.runtime.settings.tracing else self._step
-            while await step():
-                pass
+            try:
+                while await step():
+                    pass
+            finally:
+                if self._ahead is not None:
+                    self._ahead.drop()
 
     async def _traced_step(self) -> bool:
         at = self.position
@@ -155,6 +161,9 @@ class Hold:
         result = self._result if error is None and self._result else self._salvage(error)
         if execution.excused and self._page is not None and result.is_void(self._page._keys):
             result = Result(outcomes=self._invalid, error=execution.excused)
+        if self._ahead is not None and self._chunk is not None:
+            keeps_lane = self.worker.has_room_for(self._job.priority)
+            self._ahead.begin(self.position, self._chunk, result, keeps_lane=keeps_lane)
         held = await self._commit(result, self._settle, began)
         self.worker.end_solitude(self)
         return held
@@ -206,14 +215,18 @@ class Hold:
     async def _read(self) -> None:
         execution, source = self.execution, self._job.source
         execution.queries += isinstance(source, Table)
+        if self._ahead is None and self.station.reads_ahead:
+            self._ahead = ReadAhead(self.station, self._read_at)
         try:
-            self._chunk = await self.station.reader.read(
-                self.run_id, self._plan, self.position, execution.params, execution.context, self._page_size
-            )
+            self._chunk = await (self._ahead.read if self._ahead else self._read_at)(self.position)
         except Exception as error:
             raise (
                 error if isinstance(source, Fetch) and "list" not in self._plan else forgiven(error)
             ) from error.__cause__
+
+    def _read_at(self, at: Position) -> Coroutine[Any, Any, Chunk]:
+        params, context = self.execution.params, self.execution.context
+        return self.station.reader.read(self.run_id, self._plan, at, params, context, self._page_size)
 
     async def _handle(self) -> None:
         at, chunk, execution = self.position, self._chunk, self.execution

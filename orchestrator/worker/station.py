@@ -8,6 +8,7 @@ from orchestrator.jobs.job import Job, Types
 from orchestrator.store.database import Database
 from orchestrator.store.shapes import Shapes
 from orchestrator.worker.gate import Gate
+from orchestrator.worker.read_ahead import may_read_ahead
 from orchestrator.worker.reading import Reader
 from orchestrator.worker.timeouts import Timeouts
 from orchestrator.worker.usage import Meter
@@ -27,6 +28,7 @@ class Station:
     def __post_init__(self) -> None:
         self.shapes = Shapes()
         self.timeouts = Timeouts(self.job.timeout)
+        self.reads_ahead = may_read_ahead(self.job)
         self.meter = Meter(self.job)
         self.handler = as_async(self.job.handler)
         self.finisher = self.job.finisher and as_async(self.job.finisher)

@@ -27,8 +27,9 @@ async def a_few_runs_from_start_to_end(session):
         position = (state, "page", 2, 1, 0, None, None, None, None, None, None)
         news = (1, 0, 0, 1, "Progress", "", None, None, False)
         checkpoints = [(w.run_id, 0, n, version, *position, *news) for n, w in enumerate(wanted)]
-        await lanes.commit_pages(session, checkpoints[: 2 if state == "done" else None])
-    assert not await lanes.complete_runs(session, checkpoints[2:])
+        await lanes.commit_pages(session, checkpoints[:1])
+        await lanes.commit_pages(session, checkpoints[1 : 3 if state == "done" else None])
+    assert not await lanes.complete_runs(session, checkpoints[3:])
 
 
 async def test_hot_statements_read_only_their_own_rows(database):

@@ -9,7 +9,7 @@ import pytest
 from orchestrator import App, Page
 from orchestrator.bus.rendering import continuation_messages
 from orchestrator.store import lanes, outbox, stalls, starts
-from orchestrator.store.catalog import register_job
+from orchestrator.store.catalog import register_job, set_job_paused
 from orchestrator.store.control import control_run
 from orchestrator.store.database import Database
 from orchestrator.store.migrate import migrate
@@ -25,8 +25,8 @@ async def no_core(runtime):
     await runtime.stopping.wait()
 
 
-async def end_lanes(database, runs, seed, commit):
-    """Commits a page of each run, in states drawn from the seed. Returns the answers and all that was stored."""
+async def commit_a_page_of_each(database, runs, seed, state, commit):
+    """The runs' states are drawn from the seed. Returns the answers and all that was stored."""
     chance, checkpoints = random.Random(seed), []
     await migrate(database)
     await register_job(database, "job", "default", {})
@@ -49,13 +49,15 @@ async def end_lanes(database, runs, seed, commit):
             async with database.transaction() as queries:
                 await control_run(queries, run.row.id, action)
         fence = (run.row.id, rarely(1, 0), rarely(token + 1000, token), rarely(1, 0))
-        position = (rarely("ready", "done"), "page", 1, 1, 0, None, None, None, None, None, None)
-        counts = (chance.randrange(3), 0, chance.randrange(3), 1)
+        position = (rarely("ready", state), "page", 1, 1, 0, None, None, None, None, None, None)
+        counts = (chance.randrange(3), rarely(1, 0), chance.randrange(3), 1)
         checkpoints.append((*fence, *position, *counts, "Progress", "Done", None, rarely(1, None), rarely(True, False)))
 
+    if seed == 2:
+        await set_job_paused(database, "job", True)
     answers = await commit(checkpoints)
     outcomes = [
-        "fenced" if isinstance(answer, lanes.Fenced) else "ready" in checkpoint and checkpoint[0] in answer
+        "fenced" if isinstance(answer, lanes.Fenced) else "done" not in checkpoint and checkpoint[0] in answer
         for checkpoint, answer in zip(checkpoints, answers, strict=True)
     ]
     times = "- 'created_at' - 'updated_at' - 'finished_at' - 'due_at' - 'worker'"
@@ -68,7 +70,9 @@ async def end_lanes(database, runs, seed, commit):
 
 
 @pytest.mark.parametrize("seed", range(3))
-async def test_last_pages_end_their_runs_alike_in_a_batch_and_one_by_one(settings, seed):
+@pytest.mark.parametrize("state", ["done", "running"])
+async def test_pages_commit_alike_in_a_batch_and_one_by_one(settings, state, seed):
+    """Last pages have a short cut in a batch, and pages that go on have one alone."""
     runs, other = new_runs(100), replace(settings, namespace=f"{settings.namespace}b")
     async with Database(settings) as batched, Database(other) as single:
 
@@ -84,10 +88,10 @@ async def test_last_pages_end_their_runs_alike_in_a_batch_and_one_by_one(setting
             each = (asyncio.gather(lanes.commit_pages(single, [one]), return_exceptions=True) for one in checkpoints)
             return [(await answer)[0] for answer in each]
 
-        expected = await end_lanes(single, runs, seed, one_by_one)
-        assert await end_lanes(batched, runs, seed, in_a_batch) == expected
+        expected = await commit_a_page_of_each(single, runs, seed, state, one_by_one)
+        assert await commit_a_page_of_each(batched, runs, seed, state, in_a_batch) == expected
         assert "fenced" in expected[0]
-        assert await batched.fetchval(
+        assert state != "done" or await batched.fetchval(
             "SELECT count(*) FROM ns.outbox WHERE (statuses[1]).phase = 'Progress' AND (statuses[size]).phase = $1",
             "Completed",
         )
