@@ -1,7 +1,10 @@
 """Applies staged writes in a transaction, and narrows a refusal down to the records that cause it."""
 
+import itertools
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
+from uuid import UUID
 
 import asyncpg
 
@@ -14,6 +17,8 @@ from orchestrator.store.shapes import Shapes
 from orchestrator.store.table_writes import write_rows
 from orchestrator.store.values import BadRow
 
+_WORD = re.compile(r"[^\s(),]+")
+_NAMEABLE = (int, str, UUID)
 _COMMITTED = Outcome("terminal", "A staged write ended the page's transaction. Take out its BEGIN and COMMIT")
 
 
@@ -100,6 +105,7 @@ class StagedWrites:
     async def _halve(self, queries: Queries, write: Write, failed: dict[Any, Outcome], known_bad: bool = False) -> bool:
         """Says whether all of it went in."""
         owners = list(dict.fromkeys(write.owners))
+        cuts = {0, len(owners) // 2, len(owners)}
         if not known_bad or len(owners) == 1:
             outcome = await self._refusal_of(queries, self._apply(queries, write), "RELEASE good; SAVEPOINT good")
             if outcome is None:
@@ -107,9 +113,12 @@ class StagedWrites:
             if len(owners) == 1:
                 failed[owners[0]] = outcome
                 return False
-        first = set(owners[: len(owners) // 2])
-        first_passed = await self._halve(queries, write.only(first.__contains__), failed)
-        await self._halve(queries, write.only(lambda owner: owner not in first), failed, known_bad=first_passed)
+            if (row := _likeliest_row(write, outcome.error)) is not None:
+                cuts |= {place := owners.index(write.owners[row]), place + 1}
+        all_passed = True
+        for start, stop in itertools.pairwise(sorted(cuts)):
+            part = write.only(set(owners[start:stop]).__contains__)
+            all_passed &= await self._halve(queries, part, failed, known_bad=all_passed and stop == len(owners))
         return False
 
     async def _halve_records(self, queries: Queries, good: set[Any], suspects: list[Any]) -> None:
@@ -178,6 +187,15 @@ def _refusal(error: Exception) -> Outcome | None:
         return Outcome("terminal", "A statement failed inside `write`, and its error was swallowed. Let it be raised")
     outcome = Outcome.of(error)
     return outcome if outcome.kind == "terminal" else None
+
+
+def _likeliest_row(write: Write, error: BaseException | None) -> int | None:
+    """The row with the most values in the error's detail. A guess, which only decides where to cut."""
+    named = set(_WORD.findall(getattr(error, "detail", None) or ""))
+    if not named or write.kind not in ("update", "insert", "upsert"):
+        return None
+    matches = [sum(isinstance(v, _NAMEABLE) and str(v) in named for v in row.values()) for row in write.rows]
+    return matches.index(most) if (most := max(matches)) else None
 
 
 def _may_be_a_row(error: Exception) -> bool:

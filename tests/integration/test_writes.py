@@ -1,6 +1,7 @@
 """Staged writes, and what a refused one costs."""
 
 import contextlib
+import random
 from datetime import date
 from decimal import Decimal
 
@@ -238,3 +239,19 @@ async def test_text_that_looks_like_array_syntax_is_stored_as_it_is(settings, te
 
     _, errors, rows = await run_once(settings, handler, "SELECT note FROM audit ORDER BY account_id")
     assert ([note for (note,) in rows], errors) == (texts, {})
+
+
+@pytest.mark.parametrize("bad_rows", [1, 5, 70])
+async def test_exactly_the_refused_rows_fail_whether_or_not_the_error_points_at_them(settings, bad_rows):
+    chance = random.Random(bad_rows)
+    ids = chance.sample(range(11, 111), 100)
+    bad = {id: chance.choice([{"n": -1}, {"code": "long"}]) for id in chance.sample(ids, bad_rows)}
+
+    async def handler(page: Page):
+        # Rows carry each other's ids, which misleads the guess.
+        rows = [{"id": id, "n": chance.choice(ids), "code": str(chance.choice(ids))} | bad.get(id, {}) for id in ids]
+        page.insert("account", rows)
+
+    run, errors, rows = await run_once(settings, handler, "SELECT id FROM account WHERE id > 10", Ids(), ids)
+    assert (run.success, set(map(int, errors))) == (100 - bad_rows, set(bad))
+    assert {id for (id,) in rows} == set(ids) - set(bad)
