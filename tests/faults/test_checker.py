@@ -11,10 +11,11 @@ pytestmark = pytest.mark.timeout(400)
 
 
 async def test_a_commit_without_its_token_check_is_caught(deployment):
-    [(function,)] = await deployment.sql("SELECT pg_get_functiondef('ns.commit_pages'::regproc)")
-    unfenced, removed = re.subn(r"AND\s+l\.(token|version) = c\.\1", "", function)
-    assert removed >= 2
-    await deployment.sql(unfenced)
+    for name in ("commit_pages", "turn_page"):
+        [(function,)] = await deployment.sql(f"SELECT pg_get_functiondef('ns.{name}'::regproc)")
+        unfenced, removed = re.subn(r"AND\s+l\.(token|version) = c\.\1", "", function)
+        assert removed >= 2
+        await deployment.sql(unfenced)
 
     await deployment.up(workers=2)
     id = await deployment.start("ids", script={"2": "freeze", "3": "hold"})
