@@ -199,3 +199,24 @@ async def test_a_key_repeated_in_an_inheriting_table_fails_the_run(settings):
         await e.sql(f"{ACCOUNTS}; CREATE TABLE archive () INHERITS (account); INSERT INTO archive VALUES (3)")
         run = await e.run(job)
         assert (run.phase, "Two rows share a key (id)" in run.message) == ("Failed", True)
+
+
+async def test_a_validator_that_divides_by_zero_fails_its_record_alone(settings):
+    app = App()
+
+    class Share(BaseModel):
+        id: int
+
+        @field_validator("id")
+        @classmethod
+        def divide(cls, id):
+            return id * (id - 2) // (id - 2)
+
+    @app.job(source=Table("account"), retry=QUICK)
+    async def job(page: Page[Share]):
+        pass
+
+    async with engine(settings, app) as e:
+        await e.sql(ACCOUNTS)
+        run = await e.run(job)
+        assert (run.success, [error.key for error in await e.client.errors(run)]) == (2, ["2"])

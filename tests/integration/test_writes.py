@@ -255,3 +255,15 @@ async def test_exactly_the_refused_rows_fail_whether_or_not_the_error_points_at_
     run, errors, rows = await run_once(settings, handler, "SELECT id FROM account WHERE id > 10", Ids(), ids)
     assert (run.success, set(map(int, errors))) == (100 - bad_rows, set(bad))
     assert {id for (id,) in rows} == set(ids) - set(bad)
+
+
+async def test_a_row_that_row_level_security_refuses_fails_its_record_alone(settings):
+    async def handler(page: Page):
+        page.execute("ALTER TABLE score ENABLE ROW LEVEL SECURITY; CREATE POLICY few ON score USING (value <> 2)")
+        page.execute("SET LOCAL ROLE pg_write_all_data")  # The tests' own role is above any policy.
+        page.insert("score", [{"account_id": id, "value": id} for id in page.records], key="account_id")
+        page.execute("RESET ROLE")
+
+    run, errors, rows = await run_once(settings, handler, "SELECT value FROM score ORDER BY 1", Ids(), [1, 2, 3])
+    assert (run.success, list(errors), rows) == (2, ["2"], [(1,), (3,)])
+    assert "row-level security" in errors["2"]
