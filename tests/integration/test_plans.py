@@ -2,14 +2,17 @@
 
 import uuid
 
+import pytest
+
 from orchestrator import App, Budget, Ids, Page
 from orchestrator.store import lanes, starts
 from orchestrator.store.catalog import register_job
 from orchestrator.store.database import Session
 from tests.engine import engine
 
-ROWS_READ = """
-SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relnamespace = $1::text::regnamespace
+WORK_DONE = """
+SELECT sum(pg_stat_get_xact_tuples_returned(oid)) AS rows, sum(pg_stat_get_xact_blocks_fetched(oid)) AS blocks
+FROM pg_class WHERE relnamespace = $1::text::regnamespace
 """
 
 
@@ -32,20 +35,32 @@ async def a_few_runs_from_start_to_end(session):
     assert not await lanes.complete_runs(session, checkpoints[3:])
 
 
-async def test_hot_statements_read_only_their_own_rows(database):
+@pytest.mark.parametrize(("ever", "left"), [(0, 0), (1, 1), (300, 0), (300, 1)])
+async def test_hot_statements_read_only_their_own_rows(database, ever, left):
+    """The tables are analysed after holding `ever` rows, of which `left` remain."""
     await register_job(database, "job", "default", {})
-    for table in ("runs", "lanes"):
+    await starts.insert_runs(database, new_runs(ever))
+    for table, id in (("runs", "id"), ("lanes", "run_id")):
         await database.execute(f"ALTER TABLE ns.{table} SET (autovacuum_enabled = false)")
+        await database.execute(f"DELETE FROM ns.{table} WHERE {id} IN (SELECT {id} FROM ns.{table} OFFSET $1)", left)
         await database.execute(f"VACUUM ANALYZE ns.{table}")
     session = Session(database)
+
+    async def work_of_a_few_runs():
+        await session.execute("BEGIN")
+        before = await session.fetchrow(WORK_DONE, database.namespace)
+        await a_few_runs_from_start_to_end(session)
+        after = await session.fetchrow(WORK_DONE, database.namespace)
+        await session.execute("COMMIT")
+        return after["rows"] - before["rows"], after["blocks"] - before["blocks"]
+
     try:
         for _ in range(8):
-            await a_few_runs_from_start_to_end(session)
-        await starts.insert_runs(database, new_runs(5000))
-        await session.execute("BEGIN")
-        before = await session.fetchval(ROWS_READ, database.namespace)
-        await a_few_runs_from_start_to_end(session)
-        assert 0 < await session.fetchval(ROWS_READ, database.namespace) - before < 200
+            _, blocks_when_small = await work_of_a_few_runs()
+        await starts.insert_runs(database, new_runs(20_000))
+        rows, blocks = await work_of_a_few_runs()
+        assert 0 < rows < 200
+        assert blocks < 2 * blocks_when_small  # Each index has grown by a level.
     finally:
         session.close()
 

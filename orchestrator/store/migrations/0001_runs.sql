@@ -71,7 +71,8 @@ CREATE TABLE ns.runs (
 ) WITH (fillfactor = 80);
 CREATE UNIQUE INDEX runs_by_command ON ns.runs (command_id) WHERE command_id IS NOT NULL;
 CREATE UNIQUE INDEX runs_by_unique_key ON ns.runs (job, unique_key) WHERE unique_key IS NOT NULL AND finished_at IS NULL;
-CREATE INDEX runs_by_job ON ns.runs (job, id);
+-- The condition always holds. It stops the planner from searching all of this index for an id when there are few runs.
+CREATE INDEX runs_by_job ON ns.runs (job, id) WHERE job IS NOT NULL;
 CREATE INDEX runs_by_state ON ns.runs (state, id) WHERE state <> 'completed';
 CREATE INDEX runs_by_parent ON ns.runs (parent_id, id) WHERE parent_id IS NOT NULL;
 CREATE INDEX runs_by_schedule ON ns.runs (schedule, id) WHERE schedule IS NOT NULL;

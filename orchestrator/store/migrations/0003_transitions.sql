@@ -1,7 +1,8 @@
 -- The state changes of runs and lanes, each for a whole batch in one round trip.
 --
 -- A plan cached while these tables were empty would scan them once they are full. The hot functions therefore
--- allow the planner nothing but look-ups by index.
+-- allow the planner nothing but look-ups by index, and join by `= ANY (ARRAY[id])`: a plain `=` would let it walk
+-- the whole index, for its order.
 
 CREATE FUNCTION ns.status_of(r ns.runs) RETURNS ns.status LANGUAGE sql IMMUTABLE AS $$
     SELECT ROW(r.id, r.job, r.command_id, r.phase, r.sequence, r.message, r.total, r.success, r.failed, r.skipped,
@@ -94,7 +95,7 @@ BEGIN
     FROM unnest(wanted) w,
          LATERAL (SELECT r.state, r.params, r.page_size, r.depth, r.original_id, r.scheduled_for, r.traceparent
                   FROM ns.runs r WHERE r.id = w.run_id OFFSET 0) r
-    WHERE l.run_id = w.run_id AND l.lane = w.lane AND l.page = w.page AND l.attempt = w.attempt
+    WHERE l.run_id = ANY (ARRAY[w.run_id]) AND l.lane = w.lane AND l.page = w.page AND l.attempt = w.attempt
       -- The same token again is a claim whose reply was lost. The CASE keeps the partial indexes out of the plan.
       AND CASE WHEN l.token = w.token THEN true ELSE l.state = 'ready' END
       AND r.state = 'running' AND l.job <> ALL (ARRAY(SELECT name FROM ns.jobs WHERE paused))
@@ -122,7 +123,7 @@ BEGIN
             updated_at = moment, finished_at = moment, open_lanes = 0,
             total = CASE e.phase WHEN 'Completed' THEN r.success + r.failed + r.skipped ELSE r.total END,
             last_error = CASE e.phase WHEN 'Failed' THEN e.message ELSE r.last_error END
-        FROM unnest(endings) e WHERE r.id = e.run_id
+        FROM unnest(endings) e WHERE r.id = ANY (ARRAY[e.run_id])
         RETURNING r.id, r.phase = 'Completed' AS done, r.failed = 0 AND r.watermark IS NOT NULL AS has_watermark,
                   ns.status_of(r) AS status
     )
@@ -229,7 +230,7 @@ BEGIN
                 sequence = r.sequence + (c.phase IS NOT NULL)::int, phase = coalesce(c.phase, r.phase),
                 message = coalesce(c.message, r.message),
                 updated_at = CASE WHEN c.phase IS NULL THEN r.updated_at ELSE moment END
-            FROM unnest(checkpoints) c WHERE c.round = this_round AND r.id = c.run_id
+            FROM unnest(checkpoints) c WHERE c.round = this_round AND r.id = ANY (ARRAY[c.run_id])
             RETURNING c.run_id, c.lane, c.token, c.version, c.state, c.step, c.page, c.attempt, c.crashes, c.cursor,
                       c.memo, c.pending, c.page_state, c.delay, c.reason, c.phase, ns.status_of(r) AS status,
                       r.state = 'paused' OR (SELECT j.paused FROM ns.jobs j WHERE j.name = r.job) AS is_paused,
@@ -244,7 +245,8 @@ BEGIN
                 version = l.version + 1, step = c.step, page = c.page, attempt = c.attempt, crashes = c.crashes,
                 cursor = c.cursor, memo = c.memo, pending = c.pending, reason = c.reason,
                 page_state = coalesce(c.page_state, l.page_state)
-            FROM run c WHERE l.run_id = c.run_id AND l.lane = c.lane AND l.token = c.token AND l.version = c.version
+            FROM run c
+            WHERE l.run_id = ANY (ARRAY[c.run_id]) AND l.lane = c.lane AND l.token = c.token AND l.version = c.version
             RETURNING c.token
         )
         SELECT ARRAY(SELECT token FROM lane), array_agg(status) FILTER (WHERE phase IS NOT NULL),
@@ -288,6 +290,7 @@ BEGIN
             total = r.success + c.success + r.skipped + c.skipped, sequence = r.sequence + 2, state = 'completed',
             phase = 'Completed', message = 'Completed', updated_at = moment, finished_at = moment
         FROM unnest(last_pages) c, LATERAL (SELECT ctid, total FROM ns.runs WHERE id = c.run_id OFFSET 0) before
+        -- By ctid, so that one look-up finds the row and its former total.
         WHERE r.ctid = before.ctid AND r.open_lanes = 1 AND r.failed = 0 AND r.watermark IS NULL
         RETURNING c.run_id, c.lane, c.token, c.version, ns.status_of(r) AS completed,
                   ROW(r.id, r.job, r.command_id, 'Progress', r.sequence - 1, c.message, before.total, r.success,
