@@ -116,7 +116,7 @@ class Database(Queries):
     async def __aexit__(self, *_: object) -> None:
         await self._pool.close()
 
-    async def connect(self, *_: Any, **__: Any) -> Connection:
+    async def connect(self, *_: Any, name: str | None = None, **__: Any) -> Connection:
         """A connection outside the pool, which the caller closes. JSON columns take and give Python values."""
         from_json = self._from_json
         try:
@@ -126,7 +126,7 @@ class Database(Queries):
                 command_timeout=self.settings.database_timeout,
                 statement_cache_size=0 if self.settings.pgbouncer else 256,
                 max_cached_statement_lifetime=0,
-                server_settings={"application_name": self.application_name},
+                server_settings={"application_name": name or self.application_name},
             )
         except OSError:  # A certificate's error is a ValueError too.
             raise
@@ -195,14 +195,14 @@ class Database(Queries):
 class Session(Queries):
     """One connection for a hot loop, which saves the pool's cost. It reconnects on the call after an outage."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, *, name: str | None = None) -> None:
         self.namespace = database.namespace
-        self._database = database
+        self._database, self._name = database, name
         self._open: Connection | None = None
 
     async def connected(self) -> Connection:
         if self._open is None or self._open.is_closed():
-            self._open = await self._database.connect()
+            self._open = await self._database.connect(name=self._name)
         return self._open
 
     async def fetch(self, sql: str, *args: Any) -> list[Row]:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from orchestrator.store.database import Connection, Queries, qualify
+from orchestrator.store.runs import UUID
 
 Kind = Literal["work", "status", "dead-letter"]
 
 _COLUMNS = {"work": "continuations", "status": "statuses", "dead-letter": "dead_letters"}
 _ROWS, _EVENTS = 1000, 2000
-_NOTICE = re.compile(r"(\d{1,18}) (\S{36}) (\S+) (\d{1,9}) (\d{1,18}) (\d{1,9})")
+_NOTICE = re.compile(rf"(\d{{1,18}}) ({UUID.pattern}) (\S+) (\d{{1,9}}) (\d{{1,18}}) (\d{{1,9}})")
 
 
 class Notice(NamedTuple):

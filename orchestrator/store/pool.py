@@ -15,6 +15,7 @@ class Pool:
     def __init__(self, pool: asyncpg.Pool[asyncpg.Record]) -> None:
         self._pool = pool
         self._turns = asyncio.Semaphore(pool.get_max_size())
+        self._is_closing = False
         self._shelf: list[Any] = []
         self._clearing: asyncio.Task[None] | None = None
 
@@ -33,7 +34,7 @@ class Pool:
     async def give_back(self, connection: Any, *, revoke: bool) -> None:
         """`revoke` makes the object useless to anyone who has kept it."""
         try:
-            if revoke or not _is_sound(connection):
+            if revoke or self._is_closing or not _is_sound(connection):
                 await self._pool.release(connection)
             else:
                 self._shelf.append(connection)
@@ -42,6 +43,7 @@ class Pool:
             self._turns.release()
 
     async def close(self) -> None:
+        self._is_closing = True
         if self._clearing is not None:
             self._clearing.cancel()
         try:

@@ -1,10 +1,13 @@
 """What the catalog says about users' tables."""
 
+import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from orchestrator.errors import InvalidInput, suggest
 from orchestrator.store.database import Connection
+
+_FRESH_FOR = 5.0
 
 
 def quoted(name: str) -> str:
@@ -102,18 +105,22 @@ async def read_shape(connection: Connection, name: str) -> Shape:
 
 
 class Shapes:
-    """A cache for one database. Whoever meets an error clears it, since the table may have been altered."""
+    """A cache for one database. Whoever meets an error clears it, and it expires, since a new trigger raises none."""
 
     def __init__(self) -> None:
-        self._known: dict[str, Shape] = {}
+        self._known: dict[str, tuple[Shape, float]] = {}
 
     async def get(self, connection: Connection, name: str) -> Shape:
-        if name not in self._known:
-            self._known[name] = await read_shape(connection, name)
-        return self._known[name]
+        return self.known(name) or await self.read_afresh(connection, name)
+
+    async def read_afresh(self, connection: Connection, name: str) -> Shape:
+        shape = await read_shape(connection, name)
+        self._known[name] = shape, time.monotonic() + _FRESH_FOR
+        return shape
 
     def known(self, name: str) -> Shape | None:
-        return self._known.get(name)
+        shape, fresh_until = self._known.get(name, (None, 0))
+        return shape if time.monotonic() < fresh_until else None
 
     def clear(self) -> None:
         self._known.clear()

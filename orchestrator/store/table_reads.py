@@ -9,7 +9,7 @@ from orchestrator.errors import InvalidInput
 from orchestrator.jobs.keys import typed
 from orchestrator.jobs.sources import PARAMETER, Table, column_names
 from orchestrator.store.database import Connection
-from orchestrator.store.shapes import Shape, quoted, read_shape
+from orchestrator.store.shapes import Shape, quoted
 
 Key = Sequence[Any]
 _PATIENCE = 6 * 3600  # Counting and cutting read every key.
@@ -28,8 +28,7 @@ class TableReads:
         self.key_types = [column.type_name for column in self._key_columns]
 
     @classmethod
-    async def open(cls, connection: Connection, table: Table) -> Self:
-        shape = await read_shape(connection, table.name)
+    async def open(cls, connection: Connection, table: Table, shape: Shape) -> Self:
         shape.check_key(column_names(table.key))
         types = {}
         if names := table.parameters:

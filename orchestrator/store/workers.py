@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from orchestrator.store.database import Queries
 
+LISTENER = " claims"
+"""Ends the name of the session on which a worker listens. Unread notices would hold back vacuum."""
+
 _BATCH = 1000
 
 # `{}` picks the lanes. Whether a crashed page runs again is for the next worker to say, since it knows the job.
@@ -91,11 +94,13 @@ async def end_lapsed_workers(queries: Queries, *, everyone: bool = False, their_
         DELETE FROM ns.workers w WHERE expires_at < clock_timestamp() OR $1
         RETURNING name, (
             SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity a
-            WHERE $2 AND a.application_name = w.application_name AND pid <> pg_backend_pid()
-              AND (backend_xid IS NOT NULL OR xact_start IS NOT NULL))
+            WHERE $2 AND pid <> pg_backend_pid() AND (
+                a.application_name = w.application_name AND (backend_xid IS NOT NULL OR xact_start IS NOT NULL)
+                OR a.application_name = w.application_name || $3))
         """,
         everyone,
         their_transactions,
+        LISTENER,
     )
     return [row[0] for row in rows]
 

@@ -30,18 +30,19 @@ class ReadAhead:
         self._station, self._read = station, read
         self._pending: tuple[Position, asyncio.Task[Chunk | None]] | None = None
         self._handled_at = time.monotonic()
-        self._pays = True
+        self._was_prompt = True
 
     def begin(self, at: Position, chunk: Chunk, result: Result, *, keeps_lane: bool) -> None:
         """Call it between the handler and the commit."""
         self._handled_at = time.monotonic()
-        if self._pays and keeps_lane and not chunk.last and not at.pending and self._touches_only(chunk, result):
+        is_wanted = keeps_lane and not chunk.last and self._was_prompt  # After one slow commit, expect another.
+        if is_wanted and not at.pending and self._touches_only(chunk, result):
             following = Position("page", at.page + 1, 1, chunk.cursor, chunk.memo)
             self._pending = following, asyncio.create_task(self._try_read(following))
 
     async def read(self, at: Position) -> Chunk:
-        self._pays = time.monotonic() - self._handled_at < _FRESH_FOR
-        if self._pending is not None and self._pending[0] == at and self._pays:
+        self._was_prompt = time.monotonic() - self._handled_at < _FRESH_FOR
+        if self._pending is not None and self._pending[0] == at and self._was_prompt:
             task, self._pending = self._pending[1], None
             if chunk := await task:
                 return chunk

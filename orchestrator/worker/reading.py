@@ -25,6 +25,7 @@ from orchestrator.jobs.staging import given_fields
 from orchestrator.store.database import Connection, Database
 from orchestrator.store.items import read_items
 from orchestrator.store.lanes import read_watermark
+from orchestrator.store.shapes import Shapes
 from orchestrator.store.table_reads import TableReads
 from orchestrator.worker.position import Chunk, Position
 
@@ -35,8 +36,8 @@ _TRAIL = 16 * 17  # The last 16 cursors.
 class Reader:
     """For one job. `ours` holds the runs; `theirs` holds the job's tables, and is usually the same database."""
 
-    def __init__(self, job: Job[..., Any], types: Types, ours: Database, theirs: Database) -> None:
-        self._job, self._ours, self._theirs = job, ours, theirs
+    def __init__(self, job: Job[..., Any], types: Types, ours: Database, theirs: Database, shapes: Shapes) -> None:
+        self._job, self._ours, self._theirs, self._shapes = job, ours, theirs, shapes
         self._table = job.source if isinstance(job.source, Table) else None
         self._fetch = as_async(job.source.fn) if isinstance(job.source, Fetch) else None
         self._is_typed = types.records is not None
@@ -94,7 +95,8 @@ class Reader:
     async def _open(self, connection: Connection, *, afresh: bool = False) -> TableReads:
         if self._reads is None or afresh:
             assert self._table is not None
-            self._reads = await TableReads.open(connection, self._table)
+            shape = await self._shapes.read_afresh(connection, self._table.name)
+            self._reads = await TableReads.open(connection, self._table, shape)
         return self._reads
 
     def _keys(self, records: list[Any]) -> list[Any]:

@@ -21,6 +21,7 @@ from orchestrator.store.catalog import Catalog, register_job
 from orchestrator.store.database import Database, Session
 from orchestrator.store.lanes import claim_lanes, lost_tokens
 from orchestrator.store.resources import register_resource
+from orchestrator.store.shapes import Shapes
 from orchestrator.worker.backlog import Backlog
 from orchestrator.worker.continuations import Continuations
 from orchestrator.worker.gate import Gate
@@ -62,7 +63,7 @@ class Worker:
         self.caught_by_net = 0
         self._alarm = Alarm()
         self._intake = Intake(runtime, queues, self.backlog, self._alarm.ring)
-        self._claims = Session(database)
+        self._claims = Session(database, name=database.application_name + workers.LISTENER)
         self._notices = None if runtime.settings.pgbouncer else Notices(self._claims, self._intake.overhear)
         self._gates: dict[str, Gate] = {}
         self._untyped: set[str] = set()
@@ -97,9 +98,9 @@ class Worker:
             if job.uses and job.uses.name not in self._gates:
                 self._gates[job.uses.name] = Gate(self.runtime, job.uses, self.lease)
             gate = self._gates[job.uses.name] if job.uses else None
-            types = Types(job)
-            reader = Reader(job, types, ours, pools[url])
-            self.stations[job.name] = Station(job, types, pools[url], url is not None, reader, gate)
+            types, shapes = Types(job), Shapes()
+            reader = Reader(job, types, ours, pools[url], shapes)
+            self.stations[job.name] = Station(job, types, pools[url], url is not None, reader, gate, shapes)
 
     async def _work_then_stop(self) -> None:
         runtime = self.runtime

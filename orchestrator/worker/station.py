@@ -1,6 +1,6 @@
 """Everything that a worker keeps for one job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.jobs.calls import as_async
@@ -24,9 +24,9 @@ class Station:
     foreign: bool
     reader: Reader
     gate: Gate | None
+    shapes: Shapes = field(default_factory=Shapes)
 
     def __post_init__(self) -> None:
-        self.shapes = Shapes()
         self.timeouts = Timeouts(self.job.timeout)
         self.reads_ahead = may_read_ahead(self.job)
         self.meter = Meter(self.job)

@@ -9,7 +9,7 @@ NOT_DURABLE = ("celery", "taskiq")  # Redis without persistence: a crash loses a
 
 
 def main() -> int:
-    medians, units, failed = defaultdict(dict), {}, False
+    medians, units, failed, own = defaultdict(dict), {}, False, []
     for line in map(json.loads, sys.stdin):
         if line["kind"] == "machine":
             print(f"{line['cores']} {line['arch']} cores, fdatasync {line['fdatasync_us']} µs", file=sys.stderr)
@@ -18,6 +18,7 @@ def main() -> int:
             print(f"{line['workload']:8} {line['peer']:14} {line.get('error') or line['value']}", file=sys.stderr)
         else:
             medians[line["workload"]][line["peer"]], units[line["workload"]] = line["value"], line["unit"]
+            own += [line] * (line["peer"] == "ours")
 
     print("| Workload | Ours | Best peer | Ratio | No framework |\n|---|---|---|---|---|")
     for workload, values in medians.items():
@@ -35,6 +36,9 @@ def main() -> int:
             floor and shown(floor),
         ]
         print("| " + " | ".join(cell or "-" for cell in cells) + " |")
+    for line in own:
+        slowest = f", 99th percentile {line['p99_ms']:.2f} ms" if "p99_ms" in line else ""
+        print(f"Ours in {line['workload']}: worker {line['worker_rss_mb']:.0f} MB{slowest}")
     return failed or not medians
 
 

@@ -74,8 +74,16 @@ async def waiting(settings):
         print(f"Idle with those waiting: {await idle_cpu(rig)}")
 
 
+async def buses(settings):
+    """Bursts of one-page runs, small and ten times as large, on Kafka and on the local bus."""
+    for name in ("Kafka", "The local bus"):
+        async with deployed(settings, "--concurrency", 512, local_bus=name != "Kafka") as rig:
+            rates = [await burst(rig, "nothing", count) for count in (5000, 5000, 50_000)]
+            print(f"{name}: {rates[1]:,.0f} runs/s with 5,000, {rates[2]:,.0f} with 50,000")
+
+
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (joining, processes, waiting)}
+    cases = {case.__name__: case for case in (joining, processes, waiting, buses)}
     with servers() as settings:
         for name in sys.argv[1:] or cases:
             uvloop.run(cases[name](settings))

@@ -13,7 +13,8 @@ from tests.engine import QUICK, engine
 
 TYPES = """
 CREATE DOMAIN code AS varchar(3); CREATE DOMAIN strict_code AS code NOT NULL DEFAULT 'old';
-CREATE DOMAIN doc AS jsonb; CREATE DOMAIN report AS doc; CREATE TYPE colour AS ENUM ('red')
+CREATE DOMAIN doc AS jsonb; CREATE DOMAIN report AS doc; CREATE TYPE colour AS ENUM ('red');
+CREATE TYPE pair AS (a int, b text)
 """
 ACCOUNTS = """
 CREATE TABLE account (id int PRIMARY KEY, name text, region text);
@@ -45,6 +46,7 @@ STORED = [
     ("numeric", Float(19.99), "19.99"),
     ("numeric[]", [[19.99], [0.1]], "{{19.99},{0.1}}"),
     ("colour[]", [Colour.RED], "{red}"),
+    ("pair", (1, "x"), "(1,x)"),
     ("point", (1, 2), "(1,2)"),
 ]
 REFUSED = [("code", "abcd"), ("strict_code", "abcd"), ("int", Float(1.9)), ("int[]", [1, 2.5]), ("int", float("nan"))]

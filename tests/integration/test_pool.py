@@ -54,3 +54,12 @@ async def test_idle_connections_go_back_to_the_pool(settings, monkeypatch):
     async with Database(settings) as database:
         await database.fetchval(PID)
         await until(lambda: database._pool._pool.get_idle_size() == 1)
+
+
+async def test_a_connection_that_is_in_use_at_closing_is_not_shelved(settings):
+    async with Database(settings) as database:
+        async with database.acquire():
+            closing = asyncio.create_task(database._pool.close())
+            await asyncio.sleep(0)
+        assert not database._pool._shelf
+        await closing

@@ -61,7 +61,7 @@ def by_sql(page, row):
 @pytest.mark.parametrize(
     ("tables", "where", "write", "expected", "ahead"),
     [
-        (ITEMS, "id IN (1, 2, 3, 4) AND (n = 0)", own_row, [0, 0, 0, 0], [3, 4]),
+        (ITEMS, "id IN (1, 2, 3, 4) AND (n = 0)", own_row, [0, 0, 0, 0], [2, 3, 4]),
         (ITEMS, None, lambda *_: None, [0, 0, 0, 0], [2, 3, 4]),
         (ITEMS, None, next_row, [0, 1, 2, 3], []),
         (ITEMS, None, by_sql, [0, 1, 2, 3], []),
@@ -104,3 +104,19 @@ async def test_rows_that_waited_for_a_slow_commit_are_read_again(settings, reads
             monkeypatch.setattr(read_ahead, "_FRESH_FOR", fresh_for)
         assert (await e.client.wait(run)).success == 4
     assert seen[3] == expected
+
+
+async def test_a_trigger_added_between_runs_is_heeded(settings, reads_ahead):
+    app = App()
+
+    @app.job(source=Table("item"), page_size=1)
+    async def job(page: Page):
+        own_row(page, page.records[0])
+
+    async with engine(settings, app) as e:
+        await e.sql(ITEMS)
+        await e.run(job)
+        await e.sql(PASS_ON.format("item"))
+        await e.run(job)
+        assert await e.sql("SELECT n FROM item ORDER BY id") == [(2,), (3,), (4,), (5,)]
+    assert reads_ahead == [2, 3, 4]

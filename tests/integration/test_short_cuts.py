@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator import App, Page
 from orchestrator.bus.rendering import continuation_messages
-from orchestrator.store import lanes, outbox, stalls, starts
+from orchestrator.store import lanes, outbox, stalls, starts, workers
 from orchestrator.store.catalog import register_job, set_job_paused
 from orchestrator.store.control import control_run
 from orchestrator.store.database import Database
@@ -146,6 +146,23 @@ async def test_a_worker_stops_listening_while_notices_come_thick(settings, app, 
         e.runtime.health.parts[0]._notices._resting_until = 0
         await listeners(e, 1)
         assert (await e.run("lone")).phase == "Completed"
+
+
+async def test_a_notice_that_is_not_ours_is_ignored(settings, app):
+    async with engine(settings, app, core=no_core) as e:
+        await listeners(e, 1)
+        await e.runtime.database.execute("SELECT pg_notify('ns.outbox', $1)", f"1 {'x' * 36} lone 0 1 1")
+        assert (await e.run("lone")).phase == "Completed"
+
+
+async def test_a_lapsed_workers_listener_is_ended_and_comes_back(settings, app):
+    async with engine(settings, app, core=no_core) as e:
+        await listeners(e, 1)
+        heard = e.runtime.health.parts[0]._notices
+        first = heard._listening
+        async with Database(settings) as core:
+            await workers.end_lapsed_workers(core, everyone=True)
+        await until(lambda: first.is_closed() and heard._listening is not first)
 
 
 async def test_a_listener_that_has_stopped_reading_is_cut_off(settings, database):
