@@ -50,7 +50,7 @@ def run_process(
     """The first SIGTERM or Ctrl-C sets `runtime.stopping`. The second ends the process at once."""
     configure_logs(settings)
     gc.freeze()  # The imports are here to stay, and a page's objects are freed by their counts.
-    gc.set_threshold(20_000)
+    gc.set_threshold(50_000)
 
     async def run() -> None:
         async with open_runtime(settings, name) as runtime:

@@ -24,7 +24,7 @@ class Column(NamedTuple):
     not_null: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shape:
     name: str
     sql_name: str

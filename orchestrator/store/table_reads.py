@@ -25,6 +25,7 @@ class TableReads:
         self._key_sql = ", ".join(map(quoted, self._key))
         wanted = dict.fromkeys((*self._key, *column_names(table.columns))) if table.columns else None
         self._select = ", ".join(quoted(name) for name in wanted if shape.column(name)) if wanted else "*"
+        self._conditions: dict[object, str] = {}
         self.key_types = [column.type_name for column in self._key_columns]
 
     @classmethod
@@ -92,24 +93,31 @@ class TableReads:
         return total, list(zip([*bounds, last], sizes, strict=False))
 
     def _where(self, params: Mapping[str, Any], after: Key | None, upto: Key | None) -> tuple[str, list[Any]]:
-        args, places = [], {}
+        args, as_text = [], []
         for name in self._table.parameters:
             if name not in params:
                 raise InvalidInput(f"The table's `where` uses :{name}, but the run has no such parameter.")
             value = given.value if isinstance(given := params[name], Enum) else given
+            if isinstance(value, str | float) and name in self._parameter_types:  # JSON has no dates or decimals.
+                value = repr(value).removesuffix(".0") if isinstance(value, float) else value
+                as_text.append(name)
             args.append(value)
-            places[name] = f"${len(args)}"
-            # JSON has no dates or decimals.
-            if isinstance(value, str | float) and name in self._parameter_types:
-                args[-1] = repr(value).removesuffix(".0") if isinstance(value, float) else value
-                places[name] = f"(${len(args)}::text::{self._parameter_types[name]})"
+        form = frozenset(as_text), (">",) * (after is not None) + ("<=",) * (upto is not None)
+        if form not in self._conditions:
+            self._conditions[form] = self._condition(*form)
+        return self._conditions[form], [*args, *(after or ()), *(upto or ())]
+
+    def _condition(self, as_text: frozenset[str], bounds: tuple[str, ...]) -> str:
+        numbers, types = itertools.count(1), self._parameter_types
+        places = {
+            name: f"(${next(numbers)}::text::{types[name]})" if name in as_text else f"${next(numbers)}"
+            for name in self._table.parameters
+        }
         conditions = [_bound(self._table, places)]
-        for operator, bound in ((">", after), ("<=", upto)):
-            if bound is not None:
-                values = (f"${len(args) + i}::{column.sql_type}" for i, column in enumerate(self._key_columns, 1))
-                conditions.append(f"({self._key_sql}) {operator} ({', '.join(values)})")
-                args.extend(bound)
-        return " AND ".join(conditions), args
+        for operator in bounds:
+            values = (f"${next(numbers)}::{column.sql_type}" for column in self._key_columns)
+            conditions.append(f"({self._key_sql}) {operator} ({', '.join(values)})")
+        return " AND ".join(conditions)
 
 
 def _bound(table: Table, places: Mapping[str, str]) -> str:

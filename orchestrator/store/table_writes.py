@@ -1,6 +1,7 @@
 """Staged updates, inserts and upserts, as one statement for all their rows."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
@@ -12,6 +13,7 @@ from orchestrator.store.shapes import Shape, quoted
 from orchestrator.store.values import BadRow, array_literal, sendable
 
 _Rows = Sequence[dict[str, Any]]
+_Names = tuple[str, ...]
 
 
 class Statement(NamedTuple):
@@ -37,14 +39,14 @@ async def write_rows(connection: Connection, shape: Shape, write: Write) -> list
 def statements(shape: Shape, write: Write) -> Iterator[Statement]:
     for positions in _groups(write):
         rows = list(map(write.rows.__getitem__, positions))
-        names = list(rows[0])
+        names = tuple(rows[0])
         if write.kind == "update" and set(names) == set(write.key):
             continue
         if not names:
             raise BadRow(f"A row for {shape.name} has no column to write.")
         by_row = any(shape.column(name).element for name in names)  # unnest would flatten an array
-        source, arrays = _source(shape, names, rows, by_row)
-        yield Statement(_sql(shape, write, names, source), arrays, positions, by_row)
+        arrays, casts = _arrays(shape, names, rows, by_row)
+        yield Statement(_sql(shape, write.kind, write.key, names, casts, by_row), arrays, positions, by_row)
 
 
 def _groups(write: Write) -> Iterator[list[int]]:
@@ -82,18 +84,26 @@ def _without_repeats(positions: list[int], keys: list[Any]) -> list[list[int]]:
     return list(rounds.values())
 
 
-def _source(shape: Shape, names: Sequence[str], rows: _Rows, by_row: bool) -> tuple[str, list[Any]]:
-    """A subquery that gives the rows as c1, c2 and so on. In FROM, unnest would first copy each array to a store."""
-    arrays, values = [], []
-    for number, name in enumerate(names, 1):
+def _arrays(shape: Shape, names: _Names, rows: _Rows, by_row: bool) -> tuple[list[Any], _Names]:
+    """Each column's values, and the cast that they need."""
+    arrays, casts = [], []
+    for name in names:
         column = shape.column(name)
         array, kinds = sendable(name, column, list(map(itemgetter(name), rows)))
         literal = None if by_row else array_literal(column, array, kinds)
         arrays.append(literal or array)
         # Text is left for PostgreSQL to read, as a date from a vendor's JSON must be.
-        place = f"${number}{'::text' if literal else ''}::{'text' if kinds == {str} else column.sql_type}"
-        values.append(f"{place if by_row else f'unnest({place}[])'}::{column.sql_type} AS c{number}")
-    return f"(SELECT {', '.join(values)} WHERE {_unaltered(shape, names)}) v", arrays
+        casts.append(f"{'::text' if literal else ''}::{'text' if kinds == {str} else column.sql_type}")
+    return arrays, tuple(casts)
+
+
+def _source(shape: Shape, names: _Names, casts: _Names, by_row: bool) -> str:
+    """A subquery that gives the rows as c1, c2 and so on. In FROM, unnest would first copy each array to a store."""
+    values = (
+        f"{f'${number}{cast}' if by_row else f'unnest(${number}{cast}[])'}::{shape.column(name).sql_type} AS c{number}"
+        for number, (name, cast) in enumerate(zip(names, casts, strict=True), 1)
+    )
+    return f"(SELECT {', '.join(values)} WHERE {_unaltered(shape, names)}) v"
 
 
 def _unaltered(shape: Shape, names: Sequence[str]) -> str:
@@ -106,21 +116,24 @@ def _matching(key: Sequence[str], names: Sequence[str]) -> str:
     return " AND ".join(f"t.{quoted(name)} = v.c{names.index(name) + 1}" for name in key)
 
 
-def _sql(shape: Shape, write: Write, names: list[str], source: str) -> str:
-    others = [(quoted(name), number) for number, name in enumerate(names, 1) if name not in write.key]
-    if write.kind == "update":
+@functools.lru_cache(maxsize=256)
+def _sql(shape: Shape, kind: str, key: _Names, names: _Names, casts: _Names, by_row: bool) -> str:
+    source = _source(shape, names, casts, by_row)
+    others = [(quoted(name), number) for number, name in enumerate(names, 1) if name not in key]
+    if kind == "update":
         assignments = ", ".join(f"{name} = v.c{number}" for name, number in others)
-        return f"UPDATE {shape.sql_name} t SET {assignments} FROM {source} WHERE {_matching(write.key, names)}"
+        return f"UPDATE {shape.sql_name} t SET {assignments} FROM {source} WHERE {_matching(key, names)}"
     values = ", ".join(f"c{number}" for number in range(1, len(names) + 1))
     sql = f"INSERT INTO {shape.sql_name} ({', '.join(map(quoted, names))}) SELECT {values} FROM {source}"
-    if write.kind == "insert":
+    if kind == "insert":
         return sql
     action = "UPDATE SET " + ", ".join(f"{name} = excluded.{name}" for name, _ in others) if others else "NOTHING"
-    return f"{sql} ON CONFLICT ({', '.join(map(quoted, write.key))}) DO {action}"
+    return f"{sql} ON CONFLICT ({', '.join(map(quoted, key))}) DO {action}"
 
 
 async def _absent(connection: Connection, shape: Shape, key: tuple[str, ...], rows: _Rows) -> list[int]:
-    source, arrays = _source(shape, key, rows, by_row=False)
+    arrays, casts = _arrays(shape, key, rows, by_row=False)
+    source = _source(shape, key, casts, by_row=False)
     numbered = f"(SELECT *, row_number() OVER () AS n FROM {source}) v"
     sql = f"SELECT n FROM {numbered} WHERE NOT EXISTS (SELECT FROM {shape.sql_name} t WHERE {_matching(key, key)})"
     return [row[0] for row in await connection.fetch(sql, *arrays)]

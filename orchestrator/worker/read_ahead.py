@@ -64,7 +64,7 @@ class ReadAhead:
         """Whether the page went well, and writes nothing but updates of its own rows."""
         if result.error or result.outcomes:
             return False
-        job, own = self._station.job, set(chunk.keys)
+        job = self._station.job
         assert isinstance(job.source, Table)
         shape = self._station.shapes.known(job.source.name)
         try:
@@ -72,7 +72,9 @@ class ReadAhead:
                 (write.kind, write.target, write.key) == ("update", job.source.name, job.key)
                 and shape is not None
                 and not (shape.has_hooks or shape.has_layers)
-                and own.issuperset(map(itemgetter(*job.key), write.rows))
+                and (
+                    (keys := list(map(itemgetter(*job.key), write.rows))) == chunk.keys or set(keys) <= set(chunk.keys)
+                )
                 for write in result.writes
             )
         except KeyError, TypeError:

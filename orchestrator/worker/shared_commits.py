@@ -8,7 +8,7 @@ from orchestrator.store.database import Database, Session
 from orchestrator.store.lanes import Fenced, commit_pages, complete_runs, may_complete, token_of
 
 _CONNECTIONS = 2  # Python fills one batch while PostgreSQL works on the other.
-_LARGEST = 128
+_WORTH_SPLITTING, _LARGEST = 128, 256
 
 _Answer = Collection[str]
 _Entry = tuple[tuple[Any, ...], asyncio.Future[_Answer]]
@@ -31,14 +31,15 @@ class SharedCommits:
                 self._idle.append(session)
         answer: asyncio.Future[_Answer] = asyncio.get_running_loop().create_future()
         self._waiting.append((checkpoint, answer))
-        if self._idle and (not self._writers or len(self._waiting) > _LARGEST):
+        if self._idle and (not self._writers or len(self._waiting) > _WORTH_SPLITTING):
             self._writers.add(asyncio.create_task(self._write(self._idle.pop(0))))  # In turn, so both are warm.
         return await answer
 
     async def _write(self, session: Session) -> None:
         try:
             while self._waiting:
-                batch, self._waiting = self._waiting[:_LARGEST], self._waiting[_LARGEST:]
+                size = _LARGEST if len(self._waiting) >= _LARGEST else _WORTH_SPLITTING
+                batch, self._waiting = self._waiting[:size], self._waiting[size:]
                 try:
                     await _commit_batch(session, batch)
                 except Fenced as fenced:

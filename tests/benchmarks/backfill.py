@@ -44,7 +44,8 @@ async def by_hand(url, rows):
         read = f"SELECT * FROM bench WHERE id > $1 AND id <= $2 ORDER BY id LIMIT {PAGE_SIZE}"
         while page := await db.fetch(read, after, last):
             await db.execute(
-                "UPDATE bench b SET score = v.score FROM unnest($1::int[], $2::int[]) v(id, score) WHERE b.id = v.id",
+                "UPDATE bench b SET score = v.score"
+                " FROM (SELECT unnest($1::int[]) id, unnest($2::int[]) score) v WHERE b.id = v.id",
                 [row["id"] for row in page],
                 [len(row["email"]) for row in page],
             )

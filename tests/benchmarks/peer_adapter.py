@@ -24,6 +24,7 @@ from orchestrator import App, Batch, Client, Fetch, Page, Request, Table
 PEERS = {
     "ours": {
         "all": {"concurrency": 512, "app_connections": 4},
+        "burst": {"concurrency": 1024},
         "enrich": {"concurrency": work.IN_FLIGHT},
     }
 }

@@ -99,7 +99,7 @@ CREATE TABLE ns.lanes (
     page_state text,
     reason text,      -- why it waits
     PRIMARY KEY (run_id, lane)
-) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
+) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
 CREATE INDEX lanes_ready ON ns.lanes (job, due_at) WHERE state = 'ready';
 CREATE INDEX lanes_waiting ON ns.lanes (due_at) WHERE state = 'waiting';
 CREATE INDEX lanes_running ON ns.lanes (worker) WHERE state = 'running';
