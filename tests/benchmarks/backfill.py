@@ -10,7 +10,7 @@ import uvloop
 from tests.benchmarks.jobs import LANES, PAGE_SIZE
 from tests.benchmarks.rig import cpu_seconds, deployed, megabytes, servers
 
-CASES = ["plain"] * 3 + [
+CASES = ["plain"] * 5 + [
     "typed",
     "threaded",
     "each",
