@@ -205,13 +205,14 @@ class Page[Record = Any, Params = Any](Step[Params]):
             carried = list(map(itemgetter(*columns), rows))
             return self._keys.copy() if carried == self._keys else list(map(self._own_keys.__getitem__, carried))
         except LookupError, TypeError:
-            return [self._carried(self._own_keys, row, columns) for row in rows]
+            return [self._carried(row, columns) for row in rows]
 
     @functools.cached_property
     def _own_keys(self) -> dict[Any, Any]:
         return dict(zip(self._keys, self._keys, strict=True))
 
-    def _carried(self, known: dict[Any, Any], row: Any, columns: tuple[str, ...]) -> Any:
+    def _carried(self, row: Any, columns: tuple[str, ...]) -> Any:
+        known = self._own_keys
         try:
             key = key_of(row, columns)
             if key in known:

@@ -1,4 +1,4 @@
-"""One timer for all of a job's pages, since starting and stopping one for each costs more than an empty page."""
+"""One timer for all of a job's pages, which spares each page starting and stopping its own."""
 
 import asyncio
 from collections.abc import Callable
