@@ -19,9 +19,9 @@ class Joined(Queries):
 
     async def fetch(self, sql: str, *args: Any) -> list[Row]:
         write = self._write
-        joined = _join(write.sql, len(write.arrays), sql, self._database.namespace)
+        joined = _join(write.sql, len(write.arguments), sql, self._database.namespace)
         async with self._database.acquire() as connection:
-            return await connection.fetch(joined, *write.arrays, len(write.positions), *args)
+            return await connection.fetch(joined, *write.arguments, len(write.positions), *args)
 
 
 def joined(database: Database, shapes: Shapes, writes: Sequence[Write]) -> Joined | None:
@@ -38,7 +38,7 @@ def joined(database: Database, shapes: Shapes, writes: Sequence[Write]) -> Joine
 
 
 @functools.lru_cache(maxsize=256)
-def _join(write: str, arrays: int, select: str, namespace: str) -> str:
-    select = re.sub(r"\$(\d+)", lambda number: f"${int(number[1]) + arrays + 1}", select)
-    ours = f"{select} FROM (SELECT count(*) FROM written) w WHERE ns.all_written(w.count, ${arrays + 1})"
+def _join(write: str, arguments: int, select: str, namespace: str) -> str:
+    select = re.sub(r"\$(\d+)", lambda number: f"${int(number[1]) + arguments + 1}", select)
+    ours = f"{select} FROM (SELECT count(*) FROM written) w WHERE ns.all_written(w.count, ${arguments + 1})"
     return f"WITH written AS ({write} RETURNING 1) {qualify(ours, namespace)}"

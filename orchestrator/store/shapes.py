@@ -35,6 +35,8 @@ class Shape:
     """Triggers, foreign keys or rules."""
     has_layers: bool
     """Partitions or heirs, which may have hooks of their own, or row-level security."""
+    ordered: list[str]
+    """In a large table, the columns that its statistics show to be stored in about their order."""
 
     def column(self, name: str) -> Column:
         if name not in self.columns:
@@ -96,7 +98,10 @@ async def read_shape(connection: Connection, name: str) -> Shape:
     by_name = {row[0]: Column(*row[1:]) for row in columns}
     [(row_type, *traits)] = await connection.fetch(
         """
-        SELECT format_type(reltype, -1), relhastriggers OR relhasrules, relhassubclass OR relrowsecurity
+        SELECT format_type(reltype, -1), relhastriggers OR relhasrules, relhassubclass OR relrowsecurity,
+               ARRAY(SELECT attname::text FROM pg_stats
+                     WHERE schemaname = (SELECT nspname FROM pg_namespace WHERE oid = relnamespace)
+                       AND tablename = relname AND correlation > 0.9 AND reltuples >= 10000)
         FROM pg_class WHERE oid = to_regclass($1)
         """,
         sql_name,

@@ -16,7 +16,7 @@ from pydantic_core import PydanticSerializationError, to_json
 from orchestrator.errors import InvalidInput
 from orchestrator.store.shapes import Column
 
-_INTEGERS = ("int2", "int4", "int8")
+INTEGERS = ("int2", "int4", "int8")
 _EXACT = {str, int, bool, bytes, date, datetime}
 _NATIVE = {"float4": float, "float8": float, "numeric": Decimal, "uuid": UUID}
 _SCALARS = (str, bytes, bytearray, memoryview, tuple)
@@ -50,7 +50,7 @@ def _fitted(name: str, column: Column, value: Any) -> Any:
     if isinstance(value, Enum):
         value = value.value
     if isinstance(value, Number) and not isinstance(value, int):
-        if kind in _INTEGERS and not float(value).is_integer():  # type: ignore[arg-type]
+        if kind in INTEGERS and not float(value).is_integer():  # type: ignore[arg-type]
             raise BadRow(f"The value for {name} has a fraction, but the column is {column.sql_type}.")
         if kind == "numeric":  # asyncpg would send 19.99 as 19.98999999999999843…
             return Decimal(str(value))
@@ -66,7 +66,7 @@ def _fitted(name: str, column: Column, value: Any) -> Any:
 
 def array_literal(column: Column, values: list[Any], kinds: set[type]) -> str | None:
     """JSON with no escapes is an array literal but for its brackets, and far cheaper than asyncpg's encoding."""
-    if kinds == {str} or (kinds == {int} and column.type_name in _INTEGERS):
+    if kinds == {str} or (kinds == {int} and column.type_name in INTEGERS):
         with contextlib.suppress(orjson.JSONEncodeError):
             if b"\\" not in (text := orjson.dumps(values)):
                 return f"{{{text[1:-1].decode()}}}"
