@@ -8,6 +8,7 @@ from orchestrator.errors import InvalidInput, suggest
 from orchestrator.store.database import Connection
 
 _FRESH_FOR = 5.0
+_NEARLY_IN_ORDER = 0.9
 
 
 def quoted(name: str) -> str:
@@ -35,8 +36,9 @@ class Shape:
     """Triggers, foreign keys or rules."""
     has_layers: bool
     """Partitions or heirs, which may have hooks of their own, or row-level security."""
+    estimated_rows: int
     ordered: list[str]
-    """In a large table, the columns that its statistics show to be stored in about their order."""
+    """The columns in whose order the rows are stored, or nearly, by the table's statistics."""
 
     def column(self, name: str) -> Column:
         if name not in self.columns:
@@ -96,17 +98,23 @@ async def read_shape(connection: Connection, name: str) -> Shape:
         sql_name,
     )
     by_name = {row[0]: Column(*row[1:]) for row in columns}
-    [(row_type, *traits)] = await connection.fetch(
+    [(row_type, schema, table, has_statistics, has_hooks, has_layers, rows)] = await connection.fetch(
         """
-        SELECT format_type(reltype, -1), relhastriggers OR relhasrules, relhassubclass OR relrowsecurity,
-               ARRAY(SELECT attname::text FROM pg_stats
-                     WHERE schemaname = (SELECT nspname FROM pg_namespace WHERE oid = relnamespace)
-                       AND tablename = relname AND correlation > 0.9 AND reltuples >= 10000)
-        FROM pg_class WHERE oid = to_regclass($1)
+        SELECT format_type(reltype, -1), nspname, relname,
+               reltuples > 0 AND has_table_privilege('pg_catalog.pg_stats', 'SELECT'),
+               relhastriggers OR relhasrules, relhassubclass OR relrowsecurity, reltuples::bigint
+        FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass($1)
         """,
         sql_name,
     )
-    return Shape(name, sql_name, row_type, by_name, [frozenset(row[0]) for row in indexes], *traits)
+    ordered = await _ordered_columns(connection, schema, table) if has_statistics else []
+    unique = [frozenset(row[0]) for row in indexes]
+    return Shape(name, sql_name, row_type, by_name, unique, has_hooks, has_layers, rows, ordered)
+
+
+async def _ordered_columns(connection: Connection, schema: str, table: str) -> list[str]:
+    sql = "SELECT attname FROM pg_catalog.pg_stats WHERE schemaname = $1 AND tablename = $2 AND correlation > $3"
+    return [row[0] for row in await connection.fetch(sql, schema, table, _NEARLY_IN_ORDER)]
 
 
 class Shapes:

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 from orchestrator.jobs.staging import Write
 from orchestrator.store.database import Connection
+from orchestrator.store.key_ranges import dense_range, matching_in_range, suits_range
 from orchestrator.store.shapes import Shape, quoted
-from orchestrator.store.values import INTEGERS, BadRow, array_literal, sendable
+from orchestrator.store.values import BadRow, array_literal, sendable
 
 _Rows = Sequence[dict[str, Any]]
 _Names = tuple[str, ...]
-
-_FEWEST_FOR_A_RANGE = 32
 
 
 class Statement(NamedTuple):
@@ -48,27 +47,10 @@ def statements(shape: Shape, write: Write) -> Iterator[Statement]:
             raise BadRow(f"A row for {shape.name} has no column to write.")
         by_row = any(shape.column(name).element for name in names)  # unnest would flatten an array
         arrays, casts = _arrays(shape, names, rows, by_row)
-        span = _key_range(shape, write.key, rows) if write.kind == "update" and not by_row else ()
+        may_span = write.kind == "update" and not by_row and suits_range(shape, write.key)
+        span = dense_range(list(map(itemgetter(*write.key), rows)), arrays) if may_span else ()
         sql = _sql(shape, write.kind, write.key, names, casts, by_row, bool(span))
         yield Statement(sql, [*arrays, *span], positions, by_row)
-
-
-def _key_range(shape: Shape, key: _Names, rows: _Rows) -> tuple[int, ...]:
-    """The least and greatest key, where one walk of the index beats a search of it for each.
-
-    Only in a large table that is stored in key order. Elsewhere the planner may compare every row with every key,
-    or lock rows in the order of their storage.
-    """
-    if len(rows) < _FEWEST_FOR_A_RANGE or len(key) > 1 or key[0] not in shape.ordered or shape.has_layers:
-        return ()
-    if not shape.is_unique(key) or shape.column(key[0]).type_name not in INTEGERS:
-        return ()
-    try:
-        keys = sorted(map(itemgetter(*key), rows))
-    except TypeError:
-        return ()
-    first, last = keys[0], keys[-1]
-    return (first, last) if type(first) is type(last) is int and last - first < 2 * len(rows) else ()
 
 
 def _groups(write: Write) -> Iterator[list[int]]:
@@ -138,20 +120,16 @@ def _matching(key: Sequence[str], names: Sequence[str]) -> str:
     return " AND ".join(f"t.{quoted(name)} = v.c{names.index(name) + 1}" for name in key)
 
 
-def _matching_in_range(key: str, names: _Names) -> str:
-    """Adding 0 keeps the index for the range alone. The subqueries make the plan the same for any bounds."""
-    column, first = f"t.{quoted(key)}", len(names) + 1
-    bounds = f"(SELECT ${first}::bigint) AND (SELECT ${first + 1}::bigint)"
-    return f"{column} + 0 = v.c{names.index(key) + 1} AND {column} BETWEEN {bounds}"
-
-
 @functools.lru_cache(maxsize=256)
 def _sql(shape: Shape, kind: str, key: _Names, names: _Names, casts: _Names, by_row: bool, by_range: bool) -> str:
     source = _source(shape, names, casts, by_row)
     others = [(quoted(name), number) for number, name in enumerate(names, 1) if name not in key]
     if kind == "update":
         assignments = ", ".join(f"{name} = v.c{number}" for name, number in others)
-        matching = _matching_in_range(key[0], names) if by_range else _matching(key, names)
+        if by_range:
+            matching = matching_in_range(key[0], f"v.c{names.index(key[0]) + 1}", len(names) + 1)
+        else:
+            matching = _matching(key, names)
         return f"UPDATE {shape.sql_name} t SET {assignments} FROM {source} WHERE {matching}"
     values = ", ".join(f"c{number}" for number in range(1, len(names) + 1))
     sql = f"INSERT INTO {shape.sql_name} ({', '.join(map(quoted, names))}) SELECT {values} FROM {source}"

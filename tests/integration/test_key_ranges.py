@@ -107,6 +107,35 @@ async def test_keys_that_make_no_dense_range_of_a_large_table_are_looked_up(conn
     assert not goes_by_range(await read_shape(connection, "t"), update(range(100)))
 
 
+async def test_a_write_that_could_outgrow_work_mem_is_looked_up(connection):
+    await connection.execute(table() + "ANALYZE t")
+    shape = await read_shape(connection, "t")
+    assert not goes_by_range(shape, update(range(20_000)))
+    for text in ("plain", 'needs "escapes"'):
+        for repeats, by_range in ((1, True), (5000, False)):
+            rows = [{"id": key, "note": text * repeats} for key in range(200)]
+            assert goes_by_range(shape, Write("update", "t", rows, ("id",))) == by_range
+
+
+@pytest.mark.parametrize(("rows", "by_range"), [(10_000_000, True), (300_000_000, False)])
+async def test_no_table_is_large_enough_for_the_update_to_be_compiled(connection, rows, by_range):
+    await connection.execute(table(order="i + hashint4(i) % 5500") + "ANALYZE t")
+    await connection.execute("UPDATE pg_class SET reltuples = $1 WHERE oid = 't'::regclass", rows)
+    shape, write = await read_shape(connection, "t"), update(range(200))
+    assert goes_by_range(shape, write) == by_range
+    sql, arguments, *_ = next(statements(shape, write))
+    [explained] = await connection.fetchval(f"EXPLAIN (FORMAT JSON) {sql}", *arguments)
+    assert explained["Plan"]["Total Cost"] < float(await connection.fetchval("SHOW jit_above_cost"))
+
+
+async def test_a_role_that_may_not_read_statistics_still_writes(connection):
+    await connection.execute(table() + "ANALYZE t; GRANT ALL ON t TO PUBLIC; REVOKE SELECT ON pg_stats FROM PUBLIC")
+    async with connection.transaction():
+        await connection.execute("SET LOCAL ROLE pg_signal_backend")  # Built in, and with no rights to any table.
+        assert await write_rows(connection, await read_shape(connection, "t"), update(range(1, 7))) == []
+    assert await connection.fetchval("SELECT count(score) FROM t") == 6
+
+
 async def test_waits_only_for_its_own_rows_and_keeps_what_another_writer_changed(database, connection):
     await connection.execute(table() + "ANALYZE t")
     shape, write = await read_shape(connection, "t"), update(key for key in range(100) if key % 7 and key != 50)
