@@ -35,7 +35,7 @@ async def worker():
         if await handler.page(run, cursor, stop):
             await queries.enqueue("page", json.dumps((run, cursor + 1, stop)).encode())
 
-    await manager.run(batch_size=SETTINGS["batch_size"])
+    await manager.run(batch_size=SETTINGS["batch_size"], max_concurrent_tasks=SETTINGS["concurrency"])
 
 
 if __name__ == "__main__":
