@@ -117,6 +117,8 @@ async def test_composes_commands_run_the_demo(services, folder, kafka_settings, 
             done = await client.wait(await client.start("enrich_accounts", limit=500), timeout=90)
             assert done.phase == "Completed" and done.success > 0
             await until(lambda: client.database.fetch("SELECT FROM run_outcome WHERE run_id = $1", done.run_id), 60)
+            # If core was up before any worker, the schedule learns of its job at a later heartbeat.
+            await until(lambda: client.database.fetch("SELECT FROM ns.schedules WHERE error IS NULL"))
         assert await start(ours["core"], ["orchestrator", "doctor"], 0).wait() == 0
         stopping = [process.stop() for number, process in running.items() if replicas[number] != "vendor"]
         assert await asyncio.gather(*stopping) == [0] * 5
