@@ -10,7 +10,7 @@ from orchestrator.store.runs import UUID
 Kind = Literal["work", "status", "dead-letter"]
 
 _COLUMNS = {"work": "continuations", "status": "statuses", "dead-letter": "dead_letters"}
-_ROWS, _EVENTS = 1000, 2000
+_ROWS, _EVENTS = 1000, 1000
 _NOTICE = re.compile(rf"(\d{{1,18}}) ({UUID.pattern}) (\S+) (\d{{1,9}}) (\d{{1,18}}) (\d{{1,9}})")
 
 

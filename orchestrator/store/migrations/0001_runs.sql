@@ -37,7 +37,7 @@ INSERT INTO ns.leader (expires_at) VALUES ('epoch');
 -- state: running, paused, or the final phase in lower case. phase, sequence, message and updated_at are those of
 -- the latest status event. No CHECK holds this, since PostgreSQL would parse it again for every page.
 CREATE TABLE ns.runs (
-    id uuid PRIMARY KEY,
+    id uuid PRIMARY KEY WITH (fillfactor = 45),  -- a run's end adds a second entry, which would split a full page
     created_at timestamptz NOT NULL,
     updated_at timestamptz NOT NULL,
     sequence bigint NOT NULL DEFAULT 1,
@@ -72,7 +72,7 @@ CREATE TABLE ns.runs (
 CREATE UNIQUE INDEX runs_by_command ON ns.runs (command_id) WHERE command_id IS NOT NULL;
 CREATE UNIQUE INDEX runs_by_unique_key ON ns.runs (job, unique_key) WHERE unique_key IS NOT NULL AND finished_at IS NULL;
 -- The condition always holds. It stops the planner from searching all of this index for an id when there are few runs.
-CREATE INDEX runs_by_job ON ns.runs (job, id) WHERE job IS NOT NULL;
+CREATE INDEX runs_by_job ON ns.runs (job, id) WITH (fillfactor = 45) WHERE job IS NOT NULL;
 CREATE INDEX runs_by_state ON ns.runs (state, id) WHERE state <> 'completed';
 CREATE INDEX runs_by_parent ON ns.runs (parent_id, id) WHERE parent_id IS NOT NULL;
 CREATE INDEX runs_by_schedule ON ns.runs (schedule, id) WHERE schedule IS NOT NULL;
@@ -98,7 +98,7 @@ CREATE TABLE ns.lanes (
     pending text,     -- the unsettled parts of a page that is being retried or split
     page_state text,
     reason text,      -- why it waits
-    PRIMARY KEY (run_id, lane)
+    PRIMARY KEY (run_id, lane) WITH (fillfactor = 45)  -- room for the entry that a claim adds
 ) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
 CREATE INDEX lanes_ready ON ns.lanes (job, due_at) WHERE state = 'ready';
 CREATE INDEX lanes_waiting ON ns.lanes (due_at) WHERE state = 'waiting';
