@@ -111,7 +111,9 @@ class Deployment:
         return await self.patiently(lambda: self.client.get(id))
 
     def calls(self) -> list[dict]:
-        return [json.loads(line) for line in (self.folder / "calls").read_text().split("\n")[:-1]]
+        """A kill can cut a note short, before its call has done anything. The next note then ends that line."""
+        lines = (self.folder / "calls").read_text().split("\n")[:-1]
+        return [json.loads(line[line.rindex("{") :]) for line in lines]
 
     async def called(self, id: str, page: int, times: int = 1) -> list[dict]:
         """The calls for a page of a run that the client started, once there are that many."""

@@ -45,7 +45,8 @@ async def test_each_kind_of_damage_is_named(deployment):
     await deployment.sql("UPDATE ns.runs SET scheduled_for = 'epoch' WHERE schedule = 'tick'")
     calls = deployment.folder / "calls"
     marked = (await deployment.client.get(spent)).run_id + '", "lane": 0, "page": 1, "attempt": '
-    calls.write_text(calls.read_text().replace(marked + "1", marked + "2"))
+    cut_short = '{"run_id": "01a2'
+    calls.write_text(cut_short + calls.read_text().replace(marked + "1", marked + "2"))
 
     found = await violations(deployment)
     for promise, where in [
