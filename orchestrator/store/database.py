@@ -43,7 +43,14 @@ def is_outage(error: BaseException) -> bool:
 
 def is_lost_connection(error: BaseException) -> bool:
     closed = type(error) is asyncpg.InterfaceError and "closed" in str(error)
-    return closed or type(error) is ConnectionError or isinstance(error, _LOST)
+    return closed or type(error) is ConnectionError or isinstance(_behind_rollbacks(error), _LOST)
+
+
+def _behind_rollbacks(error: BaseException) -> BaseException:
+    """A COPY that meets the server's goodbye leaves asyncpg busy, so each rollback after it raises in its place."""
+    while type(error) is asyncpg.InterfaceError and "in progress" in str(error) and error.__context__:
+        error = error.__context__
+    return error
 
 
 def is_transient(error: BaseException) -> bool:

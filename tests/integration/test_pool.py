@@ -1,6 +1,7 @@
 """Connections that are kept at hand between statements."""
 
 import asyncio
+import io
 from dataclasses import replace
 
 import asyncpg
@@ -32,6 +33,18 @@ async def test_a_connection_that_was_lost_on_the_shelf_is_replaced(settings, dat
         await database.execute("SELECT pg_terminate_backend($1, 5000)", lost)
         await until(lambda: not pool._is_sound(one._pool._shelf[0]))
         assert await one.fetchval(PID) != lost
+
+
+@pytest.mark.parametrize("may_nest", [False, True])
+async def test_a_goodbye_just_before_a_copy_is_an_outage(database, may_nest):
+    """The server's last message is put in by hand, since a real one is seldom read apart from the closing."""
+    goodbye = b"SFATAL\0C57P01\0Mterminating connection\0\0"
+    with pytest.raises(asyncpg.InterfaceError) as raised:
+        async with database.transaction(may_nest=may_nest) as queries:
+            queries.connection._protocol.data_received(b"E" + (len(goodbye) + 4).to_bytes(4) + goodbye)
+            await queries.connection.copy_to_table("run_items", schema_name=database.namespace, source=io.BytesIO())
+    assert is_outage(raised.value)
+    assert await database.fetchval("SELECT 1") == 1
 
 
 async def test_an_open_transaction_is_not_passed_on(settings):
